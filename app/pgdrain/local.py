@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,6 +30,18 @@ _INSTALL_FOLDERS = (
     "Applications/Postgres.app/Contents/Versions/*/bin",
 )
 _THROWAWAY = {"fsync": "off", "full_page_writes": "off"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DevUrls:
+    """What `pgdrain dev` passes to a project's `--setup` hook."""
+
+    owner: str
+    app: str
+    worker: str
+    http: str
+    app_role: str = "app"
+    worker_role: str = "worker"
 
 
 class LocalPostgres:
@@ -118,10 +131,10 @@ class LocalPostgres:
 
         self.port = self.port or self._choose_port()
         settings = {
+            "unix_socket_directories": "",
             **self._settings,
             "port": self.port,
             "listen_addresses": "127.0.0.1",
-            "unix_socket_directories": "",
         }
         options = [f"--{name}={value}" for name, value in settings.items()]
         server = self._spawn(folder / "postgres", self._cluster, cluster, options, account)

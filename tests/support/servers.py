@@ -40,13 +40,16 @@ def postgres_server():
             yield server.url
 
 
+def missing(name, how_to_get):
+    """Skip the test with the remedy. In CI, where everything is installed, fail it."""
+    end = pytest.fail if os.environ.get("CI") else pytest.skip
+    end(f"{name} is not installed. Get it with: {how_to_get}")
+
+
 def require_program(name, how_to_get):
-    """The program's path. Without it the test is skipped, except in CI, where it fails."""
+    """The program's path, or else the test is skipped as `missing` does."""
     search = os.pathsep.join([*os.get_exec_path(), "/usr/sbin"])
-    if path := shutil.which(name, path=search):
-        return path
-    missing = pytest.fail if os.environ.get("CI") else pytest.skip
-    return missing(f"{name} is not installed. Get it with: {how_to_get}")
+    return shutil.which(name, path=search) or missing(name, how_to_get)
 
 
 class _Front:
