@@ -1,0 +1,1 @@
+"""pgdrain and its peers, measured side by side. See docs/performance.md for the method."""

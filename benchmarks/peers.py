@@ -1,0 +1,91 @@
+"""The systems under test: how to install and start them, and how to see what they have settled."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).parent
+CACHE = HERE / ".cache"
+NODE = CACHE / "node/node_modules/.bin/node"
+PYTHON = CACHE / "venv/bin/python"
+
+
+@dataclass(frozen=True)
+class Program:
+    interpreter: Path
+    target: str
+    unsettled: str
+    """The table, and the condition, of its jobs that have not completed."""
+
+    @property
+    def command(self) -> list[str]:
+        if self.interpreter == NODE:
+            return [str(NODE), str(HERE / "systems" / self.target)]
+        return [str(self.interpreter), "-m", f"benchmarks.systems.{self.target}"]
+
+
+OURS = Path(sys.executable)
+PROGRAMS = {
+    "pgdrain": Program(OURS, "pgdrain", "pgdrain.job"),
+    "Graphile": Program(NODE, "graphile.mjs", "graphile_worker.jobs"),
+    "pg-boss": Program(NODE, "pgboss.mjs", "pgboss.job where state <> 'completed'"),
+    "PgQueuer": Program(PYTHON, "pgqueuer", "pgqueuer"),
+    "Oban": Program(PYTHON, "oban", "oban_jobs where state <> 'completed'"),
+    "Procrastinate": Program(
+        PYTHON, "procrastinate", "procrastinate_jobs where status <> 'succeeded'"
+    ),
+    "asyncpg": Program(OURS, "bare", "generate_series(1, 0)"),
+}
+
+
+def install(systems: set[str], python: str | None) -> dict[str, str]:
+    """Install what `systems` need, unless it is up to date. Returns the versions."""
+    interpreters = {PROGRAMS[system].interpreter for system in systems}
+    versions = {}
+    if NODE in interpreters:
+        versions |= _install_node()
+    if PYTHON in interpreters:
+        versions |= _install_python(python)
+    return versions
+
+
+def _install_node() -> dict[str, str]:
+    folder, pins = CACHE / "node", (HERE / "package.json").read_text()
+    if not _holds(folder, pins):
+        if not shutil.which("npm"):
+            sys.exit("The Node peers need npm. Install it, or leave them out with --systems.")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "package.json").write_text(pins)
+        subprocess.run(["npm", "install", "--no-package-lock"], cwd=folder, check=True)
+        (folder / "installed").write_text(pins)
+    pinned = json.loads(pins)["dependencies"]
+    names = {"Graphile": "graphile-worker", "pg-boss": "pg-boss", "Node": "node"}
+    return {name: pinned[package] for name, package in names.items()}
+
+
+def _install_python(python: str | None) -> dict[str, str]:
+    folder, requirements = CACHE / "venv", HERE / "requirements.txt"
+    if python or not _holds(folder, requirements.read_text()):
+        # Oban needs Python 3.12, which is later than pgdrain does.
+        choices = [python] if python else [sys.executable, "python3.13", "python3.12"]
+        recent = "import sys; sys.exit(sys.version_info < (3, 12))"
+        for choice in filter(shutil.which, choices):
+            if not subprocess.run([choice, "-c", recent], capture_output=True).returncode:
+                break
+        else:
+            sys.exit("The Python peers need Python 3.12 or later. Name one with --peer-python.")
+        subprocess.run([choice, "-m", "venv", "--clear", folder], check=True)
+        subprocess.run([PYTHON, "-m", "pip", "install", "-qr", requirements], check=True)
+        (folder / "installed").write_text(requirements.read_text())
+    pinned = dict(line.split("==") for line in requirements.read_text().split("\n") if "==" in line)
+    versions = {name: pinned[name.lower()] for name in ("PgQueuer", "Oban", "Procrastinate")}
+    running = subprocess.check_output([PYTHON, "--version"], text=True).split()[1]
+    return versions | {"Python for the peers": running}
+
+
+def _holds(folder: Path, pins: str) -> bool:
+    stamp = folder / "installed"
+    return stamp.exists() and stamp.read_text() == pins

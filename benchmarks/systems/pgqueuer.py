@@ -1,0 +1,59 @@
+"""PgQueuer on asyncpg, with durable tables and the largest batch that its concurrency allows."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import asyncpg
+from pgqueuer import AsyncpgDriver, Queries, QueueManager
+
+from benchmarks.case import CONCURRENCY, Case
+from benchmarks.systems.harness import SLEEP, Payload, Send, System, Tally
+
+ENTRYPOINT = "push"
+
+
+async def install(case: Case) -> None:
+    conn = await asyncpg.connect(case.url)
+    await Queries(AsyncpgDriver(conn)).install()
+    await conn.close()
+
+
+@asynccontextmanager
+async def producer(case: Case) -> AsyncIterator[Send]:
+    conn = await asyncpg.connect(case.url)
+    queries = Queries(AsyncpgDriver(conn))
+
+    async def send(batch: list[Payload]) -> object:
+        bodies = [json.dumps(payload).encode() for payload in batch]
+        async with conn.transaction():
+            ids = await queries.enqueue([ENTRYPOINT] * len(batch), bodies, [0] * len(batch))
+        return ids[0]
+
+    yield send
+    await conn.close()
+
+
+@asynccontextmanager
+async def worker(case: Case, tally: Tally) -> AsyncIterator[None]:
+    async def handle(job: Any) -> None:
+        tally.call(job.id)
+        if tally.sleeps:
+            await asyncio.sleep(SLEEP)
+
+    conn = await asyncpg.connect(case.url)
+    manager = QueueManager(Queries(AsyncpgDriver(conn)))
+    manager.entrypoint(ENTRYPOINT)(handle)
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(
+            manager.run(batch_size=CONCURRENCY // 2, max_concurrent_tasks=CONCURRENCY)
+        )
+        yield
+        manager.shutdown.set()
+    await conn.close()
+
+
+if __name__ == "__main__":
+    System(install, producer, worker).main()
