@@ -34,7 +34,7 @@ _THROWAWAY = {"fsync": "off", "full_page_writes": "off"}
 
 @dataclass(frozen=True, kw_only=True)
 class DevUrls:
-    """What `pgdrain dev` passes to a project's `--setup` hook."""
+    """What `pgdrain dev` passes to a project's `--setup` hook. `http` is the app's base URL."""
 
     owner: str
     app: str

@@ -74,8 +74,8 @@ def _one_of(*words: str) -> Callable[[str], str]:
     return read
 
 
-def _setting(read: Callable[[str], object], default: object = None) -> Any:
-    return field(default=default, metadata={"read": read})
+def _setting(read: Callable[[str], object], default: object = None, *variables: str) -> Any:
+    return field(default=default, metadata={"read": read, "variables": variables})
 
 
 def _secret(*variables: str) -> Any:
@@ -84,7 +84,7 @@ def _secret(*variables: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Each field is read from PGDRAIN_<NAME>. A worker option left as None keeps its default."""
+    """A field's variable is PGDRAIN_<NAME> unless named here. None keeps the worker's default."""
 
     database_url: str | None = _secret(*_URL_VARIABLES)
     migration_url: str | None = _secret()
@@ -99,6 +99,7 @@ class Settings:
     handler_role: str | None = _setting(str)
     tracebacks: bool | None = _setting(_switch)
 
+    port: int = _setting(_count, 8000, "PORT")
     poll: bool = _setting(_switch, True)
     stop_timeout: timedelta = _setting(parse_duration, timedelta(seconds=25))
     drain_budget: timedelta = _setting(parse_duration, timedelta(seconds=50))
@@ -118,7 +119,7 @@ class Settings:
         values: dict[str, Any] = {"poll": not environ.get("VERCEL")}
         values.update(given := {k: v for k, v in overrides.items() if v is not None})
         for setting in fields(cls):
-            for name in setting.metadata.get("variables") or [f"PGDRAIN_{setting.name.upper()}"]:
+            for name in setting.metadata["variables"] or [f"PGDRAIN_{setting.name.upper()}"]:
                 if setting.name not in given and (text := _unquoted(environ.get(name, ""))):
                     try:
                         values[setting.name] = setting.metadata["read"](text)
