@@ -1,0 +1,1 @@
+"""What an application declares: jobs, their settings, schedules and handlers."""

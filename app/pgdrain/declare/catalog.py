@@ -1,0 +1,44 @@
+"""A set of jobs with distinct names."""
+
+from collections.abc import Iterable, Iterator
+
+from pgdrain.declare.job import Job
+from pgdrain.errors import DefinitionError
+
+
+class Catalog:
+    """The kinds of job that a service runs. Catalogs combine with `+`."""
+
+    def __init__(self, jobs: Iterable[type[Job]]) -> None:
+        self._jobs: dict[str, type[Job]] = {}
+        for job in jobs:
+            if not (isinstance(job, type) and issubclass(job, Job)):
+                raise DefinitionError(
+                    f"A catalog lists job classes, and was given a {type(job).__name__}."
+                )
+            if not hasattr(job, "spec"):
+                raise DefinitionError(
+                    f'{job.__name__} has no spec. Add `spec = Spec("area.name", timeout=...)`.'
+                )
+            other = self._jobs.setdefault(job.spec.name, job)
+            if other is not job:
+                raise DefinitionError(
+                    f"{other.__name__} and {job.__name__} are both named {job.spec.name}. "
+                    "Rename one."
+                )
+
+    def __add__(self, other: "Catalog") -> "Catalog":
+        return Catalog([*self, *other])
+
+    def __iter__(self) -> Iterator[type[Job]]:
+        return iter(self._jobs.values())
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def get(self, name: str) -> type[Job] | None:
+        """The job of that name, if the catalog has one."""
+        return self._jobs.get(name)
+
+    def __repr__(self) -> str:
+        return f"Catalog([{', '.join(job.__name__ for job in self)}])"

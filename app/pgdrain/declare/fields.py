@@ -1,0 +1,125 @@
+"""Which types a payload field may have."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from datetime import UTC, date, datetime
+from enum import Enum
+from types import NoneType, UnionType
+from typing import Annotated, Any, ForwardRef, Literal, Union, get_args, get_origin
+from uuid import UUID
+
+from pydantic import AwareDatetime, PlainValidator, WrapValidator
+from pydantic.fields import FieldInfo
+from pydantic_core import core_schema
+
+from pgdrain.declare.ids import Identifier
+from pgdrain.errors import DefinitionError
+
+MOST_ITEMS = 1000
+
+_ALLOWED = (
+    "Use an id type (TypeId, Ulid, ExternalId, UUID), Literal, Enum, int, bool, date or datetime."
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the rest of pgdrain needs to know about an accepted field."""
+
+    is_id: bool = False
+    uuid: bool = False
+    nullable: bool = False
+
+
+def shape_of(label: str, annotation: Any, metadata: Iterable[object] = ()) -> Shape:
+    """Describe a field's type, or refuse it. `label` names the field in the refusal."""
+    marks = [
+        m for mark in metadata for m in (mark.metadata if isinstance(mark, FieldInfo) else [mark])
+    ]
+    origin, args = get_origin(annotation), get_args(annotation)
+
+    if origin is Annotated:
+        return shape_of(label, args[0], [*args[1:], *marks])
+    for alias in ("__value__", "__supertype__"):
+        if hasattr(annotation, alias):
+            return shape_of(label, getattr(annotation, alias), marks)
+    if isinstance(annotation, ForwardRef | str):
+        raise DefinitionError(
+            f"{label} has a type that is not defined yet. Define or import it above the job, "
+            "outside `if TYPE_CHECKING`."
+        )
+    if any(
+        isinstance(mark, PlainValidator | WrapValidator) or type(mark).__name__ == "SkipValidation"
+        for mark in marks
+    ):
+        raise DefinitionError(f"{label} replaces its type's check. Use an AfterValidator instead.")
+    if any(isinstance(mark, type) and issubclass(mark, Identifier) for mark in marks):
+        raise DefinitionError(f'{label} needs its marker called, as in Ulid() or TypeId("ws").')
+
+    if annotation is str:
+        if any(isinstance(mark, Identifier) for mark in marks):
+            return Shape(is_id=True)
+        raise DefinitionError(
+            f"{label} is free text. Payloads hold identifiers only: store the text and pass its "
+            'id. If it is an id, say which kind: Annotated[str, TypeId("prefix")].'
+        )
+    if any(isinstance(mark, Identifier) for mark in marks):
+        raise DefinitionError(
+            f"{label} has an id marker on a type that is not str. Mark the str itself, as in "
+            'Annotated[str, TypeId("ws")] | None.'
+        )
+    if origin in (Union, UnionType):
+        members = [member for member in args if member is not NoneType]
+        if len(members) > 1:
+            raise DefinitionError(f"{label} may be one of several types. Give each its own field.")
+        return replace(shape_of(label, members[0], marks), is_id=False, nullable=True)
+    if origin is tuple:
+        return _tuple_shape(label, args, marks)
+    if origin in (list, set, frozenset):
+        raise DefinitionError(
+            f"{label} is a {origin.__name__}. Use a bounded tuple: "
+            "Annotated[tuple[..., ...], Field(max_length=100)]."
+        )
+    if origin is Literal:
+        return _closed_set(label, args)
+    if isinstance(annotation, type) and issubclass(annotation, Enum):
+        return _closed_set(label, annotation)
+    if annotation in (UUID, int):
+        return Shape(is_id=True, uuid=annotation is UUID)
+    if annotation in (bool, date, datetime, AwareDatetime):
+        return Shape()
+    name = getattr(annotation, "__name__", annotation)
+    raise DefinitionError(f"{label} is a {name}, which a payload cannot hold. {_ALLOWED}")
+
+
+def _tuple_shape(label: str, args: tuple[Any, ...], marks: list[object]) -> Shape:
+    bounds = [bound for mark in marks if (bound := getattr(mark, "max_length", None)) is not None]
+    if not args or (args[-1] is ... and not (bounds and bounds[-1] <= MOST_ITEMS)):
+        raise DefinitionError(
+            f"{label} needs a bound of at most {MOST_ITEMS} items: "
+            "Annotated[tuple[..., ...], Field(max_length=100)]."
+        )
+    items = [shape_of(label, item) for item in args if item is not ...]
+    return Shape(uuid=all(item.uuid for item in items))
+
+
+def _closed_set(label: str, members: Iterable[object]) -> Shape:
+    values = [member.value if isinstance(member, Enum) else member for member in members]
+    if not all(isinstance(value, str | int | NoneType) for value in values):
+        raise DefinitionError(f"{label} has a choice that is not a string or an integer.")
+    return Shape(nullable=None in values)
+
+
+def in_utc(schema: Any) -> Any:
+    """Make every datetime in a pydantic schema aware, and UTC, so that one instant is one key."""
+    if isinstance(schema, list):
+        return [in_utc(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if schema.get("type") == "datetime":
+        aware = {**schema, "tz_constraint": "aware"}
+        reference = aware.pop("ref", None)
+        return core_schema.no_info_after_validator_function(
+            lambda value: value.astimezone(UTC), aware, ref=reference
+        )
+    return {key: in_utc(value) for key, value in schema.items()}

@@ -1,0 +1,31 @@
+"""Recurring jobs."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from pgdrain.declare.job import Job, payload_of
+from pgdrain.errors import DefinitionError
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Enqueues `job` whenever `cron` fires in `time_zone`. Its job's name and `key` identify it."""
+
+    job: Job
+    _: KW_ONLY
+    cron: str
+    key: str = "default"
+    time_zone: str = "UTC"
+
+    def __post_init__(self) -> None:
+        from pgdrain.declare.cron import check_cron  # producers without schedules skip croniter
+
+        payload_of(self.job)
+        label = f"The schedule of {self.job.spec.name}"
+        if not (isinstance(self.key, str) and 0 < len(self.key) <= 255 and self.key.isprintable()):
+            raise DefinitionError(f"{label} needs a key that is a string of 1 to 255 characters.")
+        object.__setattr__(self, "cron", " ".join(self.cron.split()))
+        object.__setattr__(self, "time_zone", self.time_zone.strip())
+        try:
+            check_cron(self.cron, self.time_zone)
+        except DefinitionError as error:
+            raise DefinitionError(f"{label}: {error}") from None
