@@ -1,0 +1,19 @@
+"""Install the schema."""
+
+from alembic import op
+
+from pgdrain.storage.drivers import run_script
+from pgdrain.storage.schema import revision_sql
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    run_script(op.get_bind(), revision_sql(revision))
+
+
+def downgrade() -> None:
+    raise SystemExit(
+        "Going back would delete jobs. To remove pgdrain: DROP SCHEMA pgdrain CASCADE."
+    )

@@ -1,0 +1,1 @@
+"""Everything that speaks to PostgreSQL. Rows become typed values here."""
