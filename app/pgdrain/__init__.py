@@ -1,0 +1,108 @@
+"""Background jobs for Python on PostgreSQL alone."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from pgdrain.declare.catalog import Catalog
+from pgdrain.declare.context import Connection, Context
+from pgdrain.declare.ids import ExternalId, TypeId, Ulid, new_typeid
+from pgdrain.declare.job import Job, SystemJob, WorkspaceJob
+from pgdrain.declare.schedule import Schedule
+from pgdrain.declare.service import Handler, Middleware, Service
+from pgdrain.declare.spec import Limit, Rate, Retry, Spec
+from pgdrain.errors import (
+    ClaimLostError,
+    ConfigurationError,
+    DatabaseUnavailableError,
+    DefinitionError,
+    EnqueueError,
+    PayloadError,
+    PgdrainError,
+    RetryableError,
+    SchemaError,
+    Snooze,
+)
+from pgdrain.storage.enqueue import enqueue, enqueue_many, enqueue_many_sync, enqueue_sync
+from pgdrain.storage.schedules import (
+    remove_schedule,
+    remove_schedule_sync,
+    set_schedule,
+    set_schedule_sync,
+)
+
+# A process that only enqueues does not load the rest.
+_ON_DEMAND = {
+    "storage.client": ("Client",),
+    "storage.records": ("DeadLetter", "JobRecord", "Page", "Purged"),
+    "storage.migration": ("migrate", "migrate_in_alembic", "migration_sql"),
+    "worker.drain": ("DrainReport",),
+    "worker.reporting": ("ErrorEvent",),
+    "worker.worker": ("Health", "Worker"),
+}
+
+if TYPE_CHECKING:
+    from pgdrain.storage.client import Client
+    from pgdrain.storage.migration import migrate, migrate_in_alembic, migration_sql
+    from pgdrain.storage.records import DeadLetter, JobRecord, Page, Purged
+    from pgdrain.worker.drain import DrainReport
+    from pgdrain.worker.reporting import ErrorEvent
+    from pgdrain.worker.worker import Health, Worker
+else:
+
+    def __getattr__(name):
+        for module, names in _ON_DEMAND.items():
+            if name in names:
+                return getattr(import_module(f"pgdrain.{module}"), name)
+        raise AttributeError(f"module 'pgdrain' has no attribute {name!r}")
+
+
+__all__ = [
+    "Catalog",
+    "ClaimLostError",
+    "Client",
+    "ConfigurationError",
+    "Connection",
+    "Context",
+    "DatabaseUnavailableError",
+    "DeadLetter",
+    "DefinitionError",
+    "DrainReport",
+    "EnqueueError",
+    "ErrorEvent",
+    "ExternalId",
+    "Handler",
+    "Health",
+    "Job",
+    "JobRecord",
+    "Limit",
+    "Middleware",
+    "Page",
+    "PayloadError",
+    "PgdrainError",
+    "Purged",
+    "Rate",
+    "Retry",
+    "RetryableError",
+    "Schedule",
+    "SchemaError",
+    "Service",
+    "Snooze",
+    "Spec",
+    "SystemJob",
+    "TypeId",
+    "Ulid",
+    "Worker",
+    "WorkspaceJob",
+    "enqueue",
+    "enqueue_many",
+    "enqueue_many_sync",
+    "enqueue_sync",
+    "migrate",
+    "migrate_in_alembic",
+    "migration_sql",
+    "new_typeid",
+    "remove_schedule",
+    "remove_schedule_sync",
+    "set_schedule",
+    "set_schedule_sync",
+]

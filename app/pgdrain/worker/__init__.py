@@ -1,0 +1,1 @@
+"""Runs jobs: one loop that claims and settles, whether it was started or is draining."""

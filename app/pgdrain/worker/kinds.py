@@ -1,0 +1,47 @@
+"""A kind of job as one worker knows it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pgdrain.declare.job import Job, policy_of
+from pgdrain.declare.service import Handler, Service, source_of
+from pgdrain.worker.middleware import wrapped
+from pgdrain.worker.turns import Line
+
+# Jobs that end within this many seconds may be claimed before a slot is free for them.
+_QUICK = 0.05
+
+
+class Kind:
+    def __init__(self, service: Service, job: type[Job], kind_id: int, fingerprint: str) -> None:
+        spec = job.spec
+        self.id = kind_id
+        self.name = spec.name
+        self.fingerprint = fingerprint
+        self.policy = policy_of(job)
+        self.timeout = spec.timeout.total_seconds()
+        self.heartbeat = spec.heartbeat.total_seconds() if spec.heartbeat else None
+        self.debounce = spec.debounce.total_seconds() if spec.debounce else 0.0
+        self.retry_on = spec.retry_on
+
+        job.model_rebuild()
+        self.read: Callable[[str], Job] = job.__pydantic_validator__.validate_json
+        self.handler: Handler[Any, Any] = wrapped(service.handlers[job], service.middleware)
+        self.package: str = source_of(service.handlers[job]).__module__.partition(".")[0]
+
+        self.line = Line()
+        self.pace = float("inf")
+        """The recent running time of one job."""
+        self.due_at: float | None = None
+        """When its next delayed job is due, on the monotonic clock."""
+        self.refused = False
+        """The stored policy is not this code's, so this worker leaves its jobs alone."""
+
+    @property
+    def claims_ahead(self) -> bool:
+        """Whether its jobs may wait here for a slot. One that holds a limit's slot may not."""
+        return self.pace < _QUICK and not self.policy
+
+    def observe(self, seconds: float) -> None:
+        """Slow down at once, and speed up by halves."""
+        self.pace = seconds if self.pace == float("inf") else max(seconds, self.pace / 2)

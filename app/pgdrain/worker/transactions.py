@@ -1,0 +1,165 @@
+"""Handlers' transactions: scoped to a workspace, and able to complete their job."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from typing import Any
+
+import asyncpg
+
+from pgdrain.declare.context import Connection
+from pgdrain.declare.service import Service
+from pgdrain.errors import (
+    ClaimLostError,
+    ConfigurationError,
+    DatabaseUnavailableError,
+    EnqueueError,
+)
+from pgdrain.storage import drivers
+from pgdrain.storage.database import UNAVAILABLE_STATES, Database, discard, is_open, literal
+from pgdrain.storage.enqueue import on_enqueue
+from pgdrain.worker.attempt import Attempt
+from pgdrain.worker.options import Options
+
+_ROLLBACK_WAIT = 0.5
+
+
+class Transactions:
+    def __init__(self, url: str, service: Service, options: Options) -> None:
+        self.resources: object = None
+        self._unit_of_work = service.unit_of_work
+        self._role = options.handler_role
+        self.database = Database(
+            url,
+            size=options.max_connections - options.own_connections,
+            timeout=options.database_timeout,
+        )
+
+    async def handler_role(self) -> str | None:
+        """The role that handlers' statements run as, unless it is simply the worker's own."""
+        if self._unit_of_work is None:
+            return self._role
+        try:
+            async with self._begin(self._role_setting()) as (_, connection):
+                return str(await drivers.run(connection, "select cast(current_user as text)", ()))
+        except EnqueueError:
+            raise ConfigurationError(
+                "unit_of_work must yield an AsyncSession, or an async SQLAlchemy, asyncpg or "
+                "psycopg connection, that is not in autocommit; or an object of your own that "
+                "holds one as `.session` or `.connection`."
+            ) from None
+
+    @asynccontextmanager
+    async def open(self, attempt: Attempt, complete: bool) -> AsyncIterator[Any]:
+        if attempt.ended:
+            raise ClaimLostError("The attempt has ended. Await all of a job's work in its handler.")
+        # The server's own limits free the locks of a worker that is frozen or cut off.
+        limit = str(int(max(attempt.remaining, 0) * 1000) + 1000)
+        scope = {
+            "app.workspace_ids": "{}"
+            if attempt.workspace is None
+            else f'{{"{attempt.workspace}"}}',
+            "statement_timeout": limit,
+            "idle_in_transaction_session_timeout": limit,
+            **self._role_setting(),
+        }
+        notify, enqueued = on_enqueue.get(), list[None]()
+        on_enqueue.set(lambda: enqueued.append(None))
+        try:
+            async with self._begin(scope) as (given, connection):
+                yield given
+                if complete:
+                    await self._complete(attempt, connection)
+            attempt.committed |= complete
+        finally:
+            on_enqueue.set(notify)
+            attempt.completing = attempt.committed
+        if enqueued and notify:
+            notify()
+
+    async def _complete(self, attempt: Attempt, connection: Any) -> None:
+        if hasattr(connection, "flush"):
+            await connection.flush()  # a session's writes, while the handler's role still holds
+        if attempt.stopped is None and not attempt.ended:
+            attempt.completing = True
+            if self._role is not None:
+                await _set_local(connection, {"role": "none"})
+            statement = f"select pgdrain.complete_now({attempt.claim.id}, {attempt.job_id})"
+            if await drivers.run(connection, statement, ()):
+                return
+        raise ClaimLostError(
+            "The job was cancelled, timed out or is already settled, so this transaction was "
+            "rolled back."
+        )
+
+    def _role_setting(self) -> dict[str, str]:
+        return {} if self._role is None else {"role": self._role}
+
+    def _begin(self, scope: dict[str, str]) -> AbstractAsyncContextManager[tuple[Any, Any]]:
+        """Yields what the handler gets, and the driver's object that holds the transaction.
+
+        The scope's settings end with the transaction, so a pooler's next client never sees them.
+        """
+        if self._unit_of_work is None:
+            return self._begin_own(scope)
+        return _begin_hosts(self._unit_of_work, scope)
+
+    @asynccontextmanager
+    async def _begin_own(self, scope: dict[str, str]) -> AsyncIterator[tuple[Any, Any]]:
+        async with self.database.connection() as connection:
+            transaction = connection.transaction()
+            try:
+                connection.send_with_next(
+                    "".join(
+                        f"set local {name} = {literal(value)};" for name, value in scope.items()
+                    )
+                )
+                await transaction.start()
+                yield connection, connection
+                await transaction.commit()
+            except BaseException as error:
+                lost = not is_open(connection)
+                if lost or str(getattr(error, "sqlstate", "")).startswith(UNAVAILABLE_STATES):
+                    discard(connection)
+                    self.database.expire()
+                else:
+                    await _roll_back(connection, transaction)
+                if lost and isinstance(error, asyncpg.InterfaceError | asyncpg.InternalClientError):
+                    raise DatabaseUnavailableError("The connection was lost.") from error
+                raise
+
+
+@asynccontextmanager
+async def _begin_hosts(
+    unit_of_work: Callable[[], AbstractAsyncContextManager[Any]], scope: dict[str, str]
+) -> AsyncIterator[tuple[Any, Any]]:
+    async with unit_of_work() as given:
+        connection = given
+        if not hasattr(given, "run_sync") and not hasattr(given, "transaction"):
+            connection = getattr(given, "session", None) or getattr(given, "connection", given)
+        # A bare session or pool connection has no transaction yet, and would never commit.
+        begin: AbstractAsyncContextManager[object] = nullcontext()
+        if hasattr(connection, "run_sync") and not connection.in_transaction():
+            begin = connection.begin()
+        elif isinstance(connection, asyncpg.Connection) and not connection.is_in_transaction():
+            begin = connection.transaction()
+        async with begin:
+            await _set_local(connection, scope)
+            yield given, connection
+
+
+async def _roll_back(connection: Connection, transaction: Any) -> None:
+    rolled_back = False
+    try:
+        with suppress(Exception):
+            async with asyncio.timeout(_ROLLBACK_WAIT):
+                await transaction.rollback()
+                rolled_back = True
+    finally:
+        if not rolled_back:
+            discard(connection)
+
+
+async def _set_local(connection: Any, settings: dict[str, str]) -> None:
+    calls = (f"set_config('{name}', ${n}, true)" for n, name in enumerate(settings, 1))
+    await drivers.run(connection, f"select {', '.join(calls)}", [*settings.values()])

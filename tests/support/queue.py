@@ -1,0 +1,154 @@
+"""One test database, and short ways to declare, enqueue and run jobs in it."""
+
+import asyncio
+import inspect
+import json
+import time
+from datetime import timedelta
+from urllib.parse import urlsplit
+
+import asyncpg
+
+from pgdrain import Catalog, Client, Service, Spec, Worker, WorkspaceJob, enqueue_many
+from pgdrain.storage.registration import declarations_of
+
+
+def seconds(value):
+    return timedelta(seconds=value)
+
+
+def define(name="test.job", *, timeout=5, base=WorkspaceJob, **spec):
+    """A job with integer fields `workspace_id`, `key` and `n`, which all have defaults."""
+    fields = {"workspace_id": 1} if base is WorkspaceJob else {}
+    fields |= {"key": 0, "n": 0}
+    namespace = {
+        "spec": Spec(name, timeout=seconds(timeout), **spec),
+        "__annotations__": dict.fromkeys(fields, int),
+        "__module__": __name__,
+    }
+    return type(name.title().replace(".", "").replace("_", ""), (base,), namespace | fields)
+
+
+def service_of(handlers, **options):
+    """A service from {job class: async function}, whose functions need no annotations."""
+
+    def bind(job_class, function):
+        async def handler(job, ctx):
+            await function(job, ctx)
+
+        handler.__annotations__["job"] = job_class
+        return handler
+
+    return Service(
+        Catalog(handlers), handlers=[bind(*item) for item in handlers.items()], **options
+    )
+
+
+async def nothing(job, ctx):
+    pass
+
+
+async def eventually(condition, timeout=20):
+    """Wait until a plain or async function returns something true, and return that."""
+    deadline = time.monotonic() + timeout
+    while True:
+        value = condition()
+        if value := await value if inspect.isawaitable(value) else value:
+            return value
+        assert time.monotonic() < deadline, "the condition never held"
+        await asyncio.sleep(0.01)
+
+
+class Queue:
+    """`owner` is a direct connection. `app`, `client` and workers go through the pooler, if any."""
+
+    def __init__(self, cluster, name, front):
+        self.cluster = cluster
+        self.name = name
+        through = front.url_for if front else str
+        self.superuser_url = urlsplit(cluster.url)._replace(path=f"/{name}").geturl()
+        self.owner_url = cluster.url_of(cluster.owner, name)
+        self.app_url = through(cluster.url_of(cluster.app, name))
+        self.worker_url = through(cluster.url_of(cluster.worker, name))
+        self.client = Client(self.worker_url)
+        self._workers = []
+        self._connections = []
+
+    async def open(self):
+        self.owner = await self.connect(self.owner_url)
+        self.app = await self.connect()
+
+    async def close(self):
+        for worker in self._workers:
+            await worker.stop(timeout=seconds(0))
+        await self.client.close()
+        for connection in self._connections:
+            connection.terminate()
+
+    async def connect(self, url=None):
+        """Another connection, as the app role unless told otherwise."""
+        connection = await asyncpg.connect(url or self.app_url, statement_cache_size=0)
+        self._connections.append(connection)
+        return connection
+
+    async def register(self, handlers, **options):
+        """Register a service as the migration step would, and return it."""
+        service = handlers if isinstance(handlers, Service) else service_of(handlers, **options)
+        document = declarations_of(service).document
+        await self.owner.execute("select pgdrain.register($1, true)", document)
+        return service
+
+    async def add(self, *jobs, **options):
+        async with self.app.transaction():
+            return await enqueue_many(self.app, jobs, **options)
+
+    def worker(self, service, url=None, **options):
+        """A worker that polls quickly, and is stopped when the test ends."""
+        options.setdefault("poll_interval", seconds(0.05))
+        self._workers.append(Worker(url or self.worker_url, service, **options))
+        return self._workers[-1]
+
+    async def start(self, service, url=None, **options):
+        worker = self.worker(service, url, **options)
+        await worker.start()
+        return worker
+
+    async def drain(self, service, budget=30, idle_wait=0, **options):
+        worker = self.worker(service, **options)
+        return await worker.drain(budget=seconds(budget), idle_wait=seconds(idle_wait))
+
+    async def state(self, job_id):
+        job = await self.client.job(job_id)
+        return job and job.state
+
+    async def reaches(self, job_id, state):
+        async def reached():
+            return await self.state(job_id) == state
+
+        await eventually(reached)
+
+    async def count(self, table="job", where="true"):
+        return await self.owner.fetchval(f"select count(*) from pgdrain.{table} where {where}")
+
+    async def emptied(self):
+        async def empty():
+            return not await self.count()
+
+        await eventually(empty)
+
+    async def make_due(self):
+        await self.owner.execute("update pgdrain.job set run_at = now() where not due")
+
+    async def expire_claims(self):
+        await self.owner.execute("update pgdrain.claim set expires_at = now() - interval '1 s'")
+
+    async def dump(self):
+        """All that the schema holds, as text."""
+        tables = await self.owner.fetch(
+            "select tablename from pg_tables where schemaname = 'pgdrain'"
+        )
+        rows = [
+            await self.owner.fetchval(f"select json_agg(t) from pgdrain.{table} t")
+            for (table,) in tables
+        ]
+        return json.dumps(rows)
