@@ -11,6 +11,7 @@ from pathlib import Path
 from time import monotonic
 
 import psutil
+import pytest
 
 from benchmarks import peers, report, runner
 from benchmarks.chart import chart
@@ -18,6 +19,7 @@ from benchmarks.results import Results
 from benchmarks.workloads import CASES, WORKLOADS, Workload
 
 DOCS = peers.HERE.parent / "docs"
+FAILURES = (runner.UnfinishedError, TimeoutError, pytest.skip.Exception)  # skip: no PgBouncer
 GROUPS = {
     group: [workload for workload in WORKLOADS.values() if workload.group == group]
     for group in ("targets", "scaling")
@@ -90,17 +92,17 @@ async def measure(keys: list[str], results: Results, options: argparse.Namespace
                 earlier = results.samples[key] if turn else []
                 try:
                     sample = await bench.measure(case)
-                except (runner.UnfinishedError, TimeoutError) as error:
+                except FAILURES as error:
                     failed.append(key)
                     results.samples[key] = []
-                    outcome = f"FAILED: {str(error) or 'it took too long'}"
+                    outcome = f"FAILED: {str(error) or 'it took too long'}\n{bench.last_words()}"
                 else:
                     size = {"jobs": case.jobs} if case.jobs else {}
                     results.samples[key] = [*earlier, sample | size]
                     shown = [name for name in report.FIGURES if name in sample]
                     outcome = " ".join(f"{name}={report.number(sample[name])}" for name in shown)
                 results.save()
-                print(f"{turn + 1} {key:36} {monotonic() - began:4.0f}s {outcome}", file=sys.stderr)
+                print(f"{turn + 1} {key:42} {monotonic() - began:4.0f}s {outcome}", file=sys.stderr)
     return failed
 
 

@@ -29,11 +29,12 @@ class Case:
     history: bool = True
 
     # How it is worked.
-    handler: Literal["nothing", "sleep", "query"] = "nothing"
+    handler: Literal["nothing", "sleep", "query", "fail once"] = "nothing"
     shell: Literal["resident", "drain", "http"] = "resident"
     route: Literal["direct", "pgbouncer", "distant"] = "direct"
     old_snapshot: bool = False
     processes: int = 1
+    warms_up: bool = True
     batch: int = 5_000
     """Jobs enqueued per transaction."""
     driver: str = "asyncpg"
@@ -62,7 +63,7 @@ class Case:
         return replace(
             self,
             jobs=jobs,
-            warm_up=jobs // 20 if self.processes == 1 else 0,
+            warm_up=jobs // 20 if self.warms_up else 0,
             behind=size(self.behind),
             future=size(self.future),
             keys=size(self.keys),
@@ -70,11 +71,12 @@ class Case:
 
     def seed(self) -> "Case":
         """The case that fills this one's database. Cases with equal seeds share a template."""
-        due = self.due if self.action in ("work", "look") else 0
         return Case(
             self.system,
-            due,
+            self.warm_up + self.jobs if self.action in ("work", "look", "seed") else 0,
             action="seed",
+            handler="fail once" if self.handler == "fail once" else "nothing",
+            behind=self.behind,
             future=self.future,
             kinds=self.kinds,
             workspaces=self.workspaces,

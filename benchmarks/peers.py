@@ -44,7 +44,7 @@ PROGRAMS = {
 def install(systems: set[str], python: str | None) -> dict[str, str]:
     """Install what `systems` need, unless it is up to date. Returns the versions."""
     interpreters = {PROGRAMS[system].interpreter for system in systems}
-    versions = {}
+    versions: dict[str, str] = {}
     if NODE in interpreters:
         versions |= _install_node()
     if PYTHON in interpreters:

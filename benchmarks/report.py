@@ -16,12 +16,14 @@ FIGURES = {
     "peak_mb": "Memory, MB",
     "growth_mb": "Memory growth, MB",
     "round_trip_ms": "Round trip, ms",
+    "first_ms": "The first time, ms",
     "ms": "Median, ms",
     "p95_ms": "95th percentile, ms",
     "statements": "Statements",
     "dashboard_ms": "Dashboard, ms",
     "metrics_ms": "/metrics, ms",
-    "stats_ms": "pgdrain stats, ms",
+    "stats_ms": "Client.stats(), ms",
+    "command_ms": "`pgdrain stats` with Python's start, ms",
 }
 
 

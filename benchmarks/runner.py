@@ -8,17 +8,20 @@ import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import asdict, replace
+from importlib import import_module
 from time import time
-from typing import Any
+from typing import IO, Any
 from urllib.parse import urlsplit
 
 import asyncpg
 import psutil
 
 from benchmarks.case import Case
-from benchmarks.peers import HERE, PROGRAMS
+from benchmarks.peers import CACHE, HERE, PROGRAMS
+from benchmarks.systems.harness import connected
 from pgdrain.local import LocalPostgres
-from tests.support import servers
+
+servers = import_module("tests.support.servers")  # tests have no types for mypy to check
 
 Sample = dict[str, float]
 
@@ -33,6 +36,11 @@ SETTINGS = {
 }
 ADDED_ROUND_TRIP = 0.002
 PATIENCE = 300  # seconds for one case
+ENVIRONMENT = {
+    **{name: value for name, value in os.environ.items() if not name.startswith(("PG", "PYTHON"))},
+    "PYTHONPATH": str(HERE.parent / "app"),
+    "PYTHONPYCACHEPREFIX": str(CACHE / "bytecode"),
+}
 
 
 class UnfinishedError(Exception):
@@ -64,14 +72,15 @@ class Child:
 
 
 @asynccontextmanager
-async def spawn(case: Case) -> AsyncIterator[Child]:
+async def spawn(case: Case, log: IO[bytes]) -> AsyncIterator[Child]:
     process = await asyncio.create_subprocess_exec(
         *PROGRAMS[case.system].command,
         json.dumps(asdict(case)),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         cwd=HERE.parent,
-        env={**os.environ, "PYTHONPATH": str(HERE.parent / "app")},
+        env=ENVIRONMENT,
+        stderr=log,
     )
     child = Child(process)
     watching = asyncio.create_task(child.watch_memory())
@@ -87,21 +96,23 @@ async def spawn(case: Case) -> AsyncIterator[Child]:
         await process.wait()
 
 
-async def act(case: Case) -> Sample:
-    """Carry out a case that times itself."""
-    async with spawn(case) as child:
-        child.input.write(b"go\n")
-        result: Sample = await child.hear()
-        return {**result, "peak_mb": max(child.memory)}
-
-
 class Runner:
-    def __init__(self, server: LocalPostgres, admin: "asyncpg.Connection[Any]") -> None:
+    def __init__(
+        self, server: LocalPostgres, admin: "asyncpg.Connection[Any]", log: IO[bytes]
+    ) -> None:
+        self.log = log
         self.server = server
         self.admin = admin
         self.templates: dict[Case, str] = {}
 
+    def last_words(self) -> str:
+        """The end of what the last case's processes logged."""
+        self.log.seek(0)
+        return self.log.read()[-3000:].decode(errors="replace")
+
     async def measure(self, case: Case) -> Sample:
+        self.log.seek(0)
+        self.log.truncate()
         template = await self._template(case.seed())
         await self.admin.execute(f"create database run template {template} strategy file_copy")
         try:
@@ -135,15 +146,24 @@ class Runner:
 
         if case.action == "work":
             return await self._work(case, conn, stack) | extras
-        sample = await act(case)
+        sample = await self._act(case)
         if case.action == "enqueue" and (stored := await unsettled(case, conn)) != case.due:
             raise UnfinishedError(f"{stored:,} of {case.due:,} jobs were stored")
         return sample
 
+    async def _act(self, case: Case) -> Sample:
+        """Carry out a case that times itself."""
+        async with spawn(case, self.log) as child:
+            child.input.write(b"go\n")
+            result: Sample = await child.hear()
+            return result | {"peak_mb": max(child.memory)} if "rate" in result else result
+
     async def _work(
         self, case: Case, conn: "asyncpg.Connection[Any]", stack: AsyncExitStack
     ) -> Sample:
-        workers = [await stack.enter_async_context(spawn(case)) for _ in range(case.processes)]
+        workers = [
+            await stack.enter_async_context(spawn(case, self.log)) for _ in range(case.processes)
+        ]
         for worker in workers:
             worker.input.write(b"go\n")
         alone = case.processes == 1
@@ -194,7 +214,7 @@ class Runner:
             name = f"template_{len(self.templates)}"
             await self.admin.execute(f"drop database if exists {name} with (force)")
             await self.admin.execute(f"create database {name}")
-            await act(replace(seed, url=self._url(name)))
+            await self._act(replace(seed, url=self._url(name)))
             if seed.jobs:  # tables analysed while empty would get plans that no real one has
                 async with connected(self._url(name)) as conn:
                     await conn.execute("vacuum analyze")
@@ -214,22 +234,14 @@ class Runner:
 @asynccontextmanager
 async def start(postgres: str) -> AsyncIterator[Runner]:
     # Beside the code, because a temporary folder may be in memory, where fsync costs nothing.
-    (HERE / ".cache").mkdir(exist_ok=True)
+    CACHE.mkdir(exist_ok=True)
     with (
-        tempfile.TemporaryDirectory(dir=HERE / ".cache", prefix="postgres-") as folder,
+        tempfile.TemporaryDirectory(dir=CACHE, prefix="postgres-") as folder,
+        tempfile.TemporaryFile(buffering=0) as log,
         LocalPostgres(folder, binaries=postgres, settings=SETTINGS) as server,
     ):
         async with connected(server.url) as admin:
-            yield Runner(server, admin)
-
-
-@asynccontextmanager
-async def connected(url: str) -> AsyncIterator["asyncpg.Connection[Any]"]:
-    conn = await asyncpg.connect(url)
-    try:
-        yield conn
-    finally:
-        await conn.close()
+            yield Runner(server, admin, log)
 
 
 async def unsettled(case: Case, conn: "asyncpg.Connection[Any]") -> int:

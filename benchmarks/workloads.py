@@ -49,7 +49,7 @@ BASELINE = "backlog/pgdrain"
 DEEP = replace(PLAIN, behind=2_000_000 - BACKLOG, future=2_000_000)
 KEYED = Case("pgdrain", 30_000, keys=10_000)
 COUNTED = Case("pgdrain", count_statements=True, once=True)
-PAGES = ("dashboard_ms", "metrics_ms", "stats_ms")
+PAGES = ("dashboard_ms", "metrics_ms", "stats_ms", "command_ms")
 
 TARGETS = [
     Workload(
@@ -199,7 +199,59 @@ TARGETS = [
     ),
 ]
 
-SCALING: list[Workload] = []
+
+def growth(name: str, title: str, *cases: Case, figure: str = "rate") -> Workload:
+    """Cases at their usual size and ten times that. Neither pace nor memory may change much."""
+    sized, targets = [], []
+    for case in cases:
+        small, large = (
+            replace(case, jobs=jobs, variant=f"{case.variant} {jobs:,}".strip(), warms_up=False)
+            for jobs in (case.jobs, 10 * case.jobs)
+        )
+        sized += [small, large]
+        if figure == "ms":
+            targets.append(Target(large.label, (small.label,), at_most=2, figure="ms"))
+        else:
+            targets.append(times(0.7, large.label, small.label))
+            targets.append(Target(large.label, (small.label,), at_most=2, figure="peak_mb"))
+    return Workload(name, title, sized, targets, group="scaling")
+
+
+DRIVERS = ("asyncpg", "psycopg", "SQLAlchemy", "sync psycopg", "sync SQLAlchemy", "Django")
+ENQUEUES = [Case("pgdrain", 5_000, f"{driver},", "enqueue", driver=driver) for driver in DRIVERS]
+
+SCALING = [
+    growth("redrive", "Redriving dead letters", Case("pgdrain", 10_000, action="redrive")),
+    growth("recovery", "Recovering expired claims", Case("pgdrain", 3_000, action="recover")),
+    growth("cleanup", "Deleting old history", Case("pgdrain", 30_000, action="clean")),
+    growth("storm", "Every job fails once", Case("pgdrain", 3_000, handler="fail once")),
+    growth(
+        "few-due",
+        "A drain that finds 10 schedules due among many",
+        Case("pgdrain", 10_000, action="fire_few"),
+        figure="ms",
+    ),
+    growth("all-due", "Schedules that are all due", Case("pgdrain", 10_000, action="fire_all")),
+    growth(
+        "full-key",
+        "A job behind the jobs of a full key",
+        Case("pgdrain", 10_000, action="overtake", policy="limit"),
+        figure="ms",
+    ),
+    growth("drivers", "Each driver, 5,000 jobs a transaction", *ENQUEUES),
+    Workload(
+        "drivers-single",
+        "Each driver, one job a transaction",
+        [replace(case, variant=case.driver, jobs=500, batch=1) for case in ENQUEUES],
+        [],
+        group="scaling",
+    ),
+    growth(
+        "processes",
+        "Worker processes on one backlog",
+        *(Case("pgdrain", 15_000, f"{count} at once,", processes=count) for count in (1, 2, 4, 8)),
+    ),
+]
 
 WORKLOADS = {workload.name: workload for workload in TARGETS + SCALING}
 CASES = {

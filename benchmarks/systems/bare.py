@@ -12,6 +12,11 @@ from benchmarks.case import Case
 from benchmarks.systems.harness import Result, Send, System, Tally, time_python
 
 CONNECTIONS = 10  # a pgdrain worker's default
+BEGIN = f"""
+    begin;
+    set local app.workspace_ids = '{{ws_{0:026}}}';
+    set local statement_timeout = 31000;
+    set local idle_in_transaction_session_timeout = 31000"""
 
 
 async def install(case: Case) -> None:
@@ -31,7 +36,7 @@ async def worker(case: Case, tally: Tally) -> AsyncIterator[None]:
     async def loop(conn: "asyncpg.Connection[Any]") -> None:
         while (n := next(numbers)) < case.due:
             tally.call(n)
-            await conn.execute(f"begin; set local app.workspace_ids = '{{ws_{0:026}}}'")
+            await conn.execute(BEGIN)
             await conn.fetchval("select $1::bigint", n)
             await conn.execute("commit")
         await conn.close()

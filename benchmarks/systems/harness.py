@@ -12,13 +12,14 @@ import statistics
 import subprocess
 import sys
 from array import array
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from itertools import islice
 from time import time
 from typing import Any
 
+import asyncpg
 import uvloop
 
 from benchmarks.case import Case
@@ -34,6 +35,15 @@ Send = Callable[[list[Payload]], Awaitable[Any]]
 
 def say(message: object) -> None:
     print(json.dumps(message), flush=True)
+
+
+@asynccontextmanager
+async def connected(url: str) -> AsyncIterator["asyncpg.Connection[Any]"]:
+    conn = await asyncpg.connect(url)
+    try:
+        yield conn
+    finally:
+        await conn.close()
 
 
 def payloads(case: Case, count: int) -> Iterator[Payload]:
@@ -77,10 +87,14 @@ class Tally:
         self.ids.append(job_id)
         calls = len(self.ids)
         if calls == self._start:
-            self.first = self.last
-            say("started")
+            self.start()
         elif calls == self._end:
             say("finished")
+
+    def start(self) -> None:
+        if not self.first:
+            self.first = time()
+            say("started")
 
 
 class Stopwatch(Tally):

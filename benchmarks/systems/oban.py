@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-import oban
-import oban.schema
+import oban  # type: ignore[import-not-found]
+import oban.schema  # type: ignore[import-not-found]
 
 from benchmarks.case import CONCURRENCY, Case
 from benchmarks.systems.harness import SLEEP, Payload, Send, System, Tally

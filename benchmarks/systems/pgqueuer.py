@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import asyncpg
-from pgqueuer import AsyncpgDriver, Queries, QueueManager
+from pgqueuer import AsyncpgDriver, Queries, QueueManager  # type: ignore[import-not-found]
 
 from benchmarks.case import CONCURRENCY, Case
 from benchmarks.systems.harness import SLEEP, Payload, Send, System, Tally

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-import procrastinate
+import procrastinate  # type: ignore[import-not-found]
 import psycopg
 
 from benchmarks.case import CONCURRENCY, Case

@@ -1,0 +1,1 @@
+"""pgdrain, through its public API and at its defaults."""

@@ -1,0 +1,21 @@
+from benchmarks.systems.harness import System
+from benchmarks.systems.pgdrain import chores, probes
+from benchmarks.systems.pgdrain.jobs import install, worker
+from benchmarks.systems.pgdrain.producers import producer
+from pgdrain.logs import configure_logging
+
+configure_logging()
+System(install, producer, worker).main(
+    seed=chores.seed,
+    one_enqueue=probes.one_enqueue,
+    idle=probes.idle,
+    empty_drain=probes.empty_drain,
+    cold_start=probes.cold_start,
+    look=probes.look,
+    redrive=chores.redrive,
+    recover=chores.recover,
+    clean=chores.clean,
+    fire_all=chores.fire_all,
+    fire_few=chores.fire_few,
+    overtake=chores.overtake,
+)
