@@ -5,10 +5,10 @@ from html import escape
 
 from benchmarks.report import number, setting
 from benchmarks.results import Results
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
 
 PANELS = ("backlog", "snapshot")
-WIDTH, LEFT, LONGEST, ROW = 760, 160, 520, 26
+WIDTH, LEFT, LONGEST, ROW = 780, 175, 520, 26
 TEXT, OURS, THEIRS = "#768390", "#2f81f7", "#8c959f"
 
 
@@ -17,22 +17,28 @@ def text(x: float, y: float, content: str, **attributes: object) -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}"{rest}>{escape(content)}</text>'
 
 
+def bars(results: Results, workload: Workload) -> list[tuple[float, str, str]]:
+    """Each case's rate, label and a note if its backlog was smaller, fastest first."""
+    keys = {case.label: workload.key(case.label) for case in workload.cases}
+    sizes = {label: results.median(key, "jobs") or 0 for label, key in keys.items()}
+    full = max(sizes.values())
+    found = [
+        (rate, label, f" (on {sizes[label]:,.0f} jobs)" if sizes[label] < full else "")
+        for label, key in keys.items()
+        if (rate := results.median(key))
+    ]
+    return sorted(found, reverse=True)
+
+
 def chart(results: Results) -> str:
-    panels = {
-        workload.title: {
-            case.label: rate
-            for case in workload.cases
-            if (rate := results.median(workload.key(case.label)))
-        }
-        for workload in (WORKLOADS[name] for name in PANELS)
-    }
-    fastest = max((rate for rates in panels.values() for rate in rates.values()), default=1)
+    panels = {WORKLOADS[name].title: bars(results, WORKLOADS[name]) for name in PANELS}
+    fastest = max((rate for panel in panels.values() for rate, _, _ in panel), default=1)
     shapes, y = [], 0
-    for title, rates in panels.items():
+    for title, panel in panels.items():
         y += ROW
         heading = f"{title}: jobs a second, one worker process"
         shapes.append(text(0, y - 6, heading, font_size=15, font_weight=600))
-        for label, rate in sorted(rates.items(), key=lambda item: -item[1]):
+        for rate, label, note in panel:
             y += ROW
             ours, length = label.startswith("pgdrain"), max(LONGEST * rate / fastest, 2)
             style = {"fill": OURS, "font_weight": 600} if ours else {}
@@ -40,7 +46,7 @@ def chart(results: Results) -> str:
                 text(LEFT - 10, y - 5, label, text_anchor="end", **style),
                 f'<rect x="{LEFT}" y="{y - 19}" width="{length:.0f}" height="18" rx="2" '
                 f'fill="{OURS if ours else THEIRS}"/>',
-                text(LEFT + length + 8, y - 5, number(rate), **style),
+                text(LEFT + length + 8, y - 5, number(rate) + note, **style),
             ]
         y += ROW // 2
     for line in textwrap.wrap(setting(results), 125):

@@ -70,9 +70,10 @@ def _install_python(python: str | None) -> dict[str, str]:
     folder, requirements = CACHE / "venv", HERE / "requirements.txt"
     if python or not _holds(folder, requirements.read_text()):
         # Oban needs Python 3.12, which is later than pgdrain does.
-        choices = [python] if python else [sys.executable, "python3.13", "python3.12"]
+        beside = sorted(Path(sys.base_prefix).parent.glob("*/bin/python3"), reverse=True)
+        found = [sys.executable, "python3.13", "python3.12", *map(str, beside)]  # pyenv's, uv's
         recent = "import sys; sys.exit(sys.version_info < (3, 12))"
-        for choice in filter(shutil.which, choices):
+        for choice in filter(shutil.which, [python] if python else found):
             if not subprocess.run([choice, "-c", recent], capture_output=True).returncode:
                 break
         else:

@@ -59,8 +59,8 @@ TARGETS = [
             replace(PLAIN, variant="no history", history=False),
             PLAIN,
             Case("Graphile", BACKLOG),
-            Case("pg-boss", 50_000),
-            Case("PgQueuer", 50_000),
+            Case("pg-boss", BACKLOG),
+            Case("PgQueuer", BACKLOG),
             Case("Oban", 6_000),
             Case("Procrastinate", 2_000),
         ],
@@ -188,8 +188,8 @@ TARGETS = [
     Workload(
         "cold",
         "Importing app/main.py, and FastAPI and asyncpg alone",
-        [Case("pgdrain", action="cold_start"), Case("asyncpg", 0, "FastAPI", "cold_start")],
-        [Target("pgdrain", ("asyncpg, FastAPI",), at_most=1.5, figure="ms")],
+        [Case("pgdrain", action="cold_start"), Case("asyncpg", 0, "with FastAPI", "cold_start")],
+        [Target("pgdrain", ("asyncpg, with FastAPI",), at_most=1.5, figure="ms")],
     ),
     Workload(
         "pages",
@@ -242,7 +242,7 @@ SCALING = [
     Workload(
         "drivers-single",
         "Each driver, one job a transaction",
-        [replace(case, variant=case.driver, jobs=500, batch=1) for case in ENQUEUES],
+        [replace(case, variant=case.driver, jobs=1_000, batch=1, once=True) for case in ENQUEUES],
         [],
         group="scaling",
     ),

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import date, timedelta
@@ -64,16 +65,17 @@ def kinds(seed: Case) -> list[type[Push]]:
 def builder(case: Case) -> Callable[[list[Payload]], list[Push]]:
     """Turns payloads into jobs. It is on the clock, as the peers' serialising is."""
     classes = kinds(case.seed())
-    spread = case.workspaces  # every workspace gets every kind
+    # One kind for each lap of the workspaces, so that every workspace gets every kind.
+    turns = itertools.cycle([cls for cls in classes for _ in range(case.workspaces)])
 
     def build(batch: list[Payload]) -> list[Push]:
         return [
-            classes[(n + n // spread) % len(classes)](
+            next(turns)(
                 workspace_id=payload["workspace_id"],
                 property_id=payload["property_id"],
                 since=date.fromisoformat(payload["since"]),
             )
-            for n, payload in enumerate(batch)
+            for payload in batch
         ]
 
     return build
