@@ -58,12 +58,13 @@ def target_row(results: Results, workload: Workload, target: Target) -> list[str
     if not target.against:
         aim = f"{FIGURES[target.figure]} {bound}"
     elif target.against == (BASELINE,):
-        aim = f"{bound}x its plain backlog"
+        aim = f"Rate {bound}x its plain backlog"
     elif len(target.against) == 1:
-        aim = f"{bound}x {target.against[0]}"
+        figure = {"rate": "Rate", "peak_mb": "Memory", "ms": "Time"}[target.figure]
+        aim = f"{figure} {bound}x {target.against[0]}"
     else:
         best = f" ({verdict.against.split('/')[1]})" if verdict and verdict.against else ""
-        aim = f"{bound}x the best peer{best}"
+        aim = f"Rate {bound}x the best peer{best}"
     if verdict is None:
         return [target.of, aim, "", "not run"]
     # Rounded away from the target, so that a miss never reads as a hit.

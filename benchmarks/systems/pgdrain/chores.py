@@ -23,8 +23,11 @@ FEW = 10
 COPIES = "from (select * from pgdrain.job order by id limit 1) as job, generate_series(1, $1) as n"
 JOBS = f"""
     insert into pgdrain.job (run_at, due, kind, retry_limit, workspace, payload)
-    select now() + $2 * n * interval '1 second' + $2 * interval '1 day', $2 = 0,
-        kind, retry_limit, workspace, payload {COPIES}"""
+    select now(), true, kind, retry_limit, workspace, payload {COPIES}"""
+FUTURE_JOBS = f"""
+    insert into pgdrain.job (run_at, due, kind, retry_limit, workspace, payload)
+    select now() + interval '1 day' + n * interval '1 second', false, kind, retry_limit,
+        'ws_' || lpad((n / 200)::text, 26, '0'), payload {COPIES}"""
 DEAD_LETTERS = f"""
     insert into pgdrain.dead_letter (
         id, created_at, kind, attempts, retry_limit, priority, workspace, payload, code, retryable)
@@ -60,8 +63,8 @@ async def seed(case: Case) -> Result:
         for batch in batches(case, case.jobs):
             await send(batch)
     async with connected(case.url) as conn:
-        await conn.execute(JOBS, case.behind, 0)
-        await conn.execute(JOBS, case.future, 1)
+        await conn.execute(JOBS, case.behind)
+        await conn.execute(FUTURE_JOBS, case.future)
     return {}
 
 
@@ -102,7 +105,7 @@ async def redrive(case: Case) -> Result:
 
 async def recover(case: Case) -> Result:
     """The jobs have no retry left, so that running them again is not on the clock."""
-    await stage(case, (JOBS, case.jobs - 1, 0), (EXPIRED_CLAIMS,))
+    await stage(case, (JOBS, case.jobs - 1), (EXPIRED_CLAIMS,))
     result = await rate_until_gone(case, "pgdrain.claim")
     await expect(case, case.jobs, "pgdrain.dead_letter")
     return result
@@ -137,7 +140,7 @@ async def fire_few(case: Case) -> Result:
 
 async def overtake(case: Case) -> Result:
     """How long a job of another key waits behind a full key's jobs: at first, and from then on."""
-    await stage(case, (JOBS, case.jobs - 1, 0))
+    await stage(case, (JOBS, case.jobs - 1))
     blocker, *others = payloads(case, 7)
     through: asyncio.Queue[float] = asyncio.Queue()
     over = asyncio.Event()
