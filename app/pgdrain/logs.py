@@ -1,43 +1,66 @@
-"""Log output for processes that pgdrain owns. An application that mounts it keeps its own."""
+"""Log output: one JSON object a line on stderr, or readable text on a terminal.
+
+structlog is slow to import and a drain that finds nothing never logs, so it is loaded on first use.
+"""
 
 import logging
 import sys
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
-import structlog
-from structlog.typing import Processor
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger, Processor
+
+_style = ("auto", "info")
+
+
+def logger() -> "FilteringBoundLogger":
+    """pgdrain's logger. It follows the application's structlog configuration, if there is one."""
+    import structlog
+
+    log: FilteringBoundLogger = (
+        structlog.get_logger("pgdrain")
+        if structlog.is_configured()
+        else structlog.wrap_logger(structlog.WriteLogger(sys.stderr), **_configuration(*_style))
+    )
+    return log
+
+
+def set_log_style(*, format: str, level: str) -> None:
+    """Choose how pgdrain logs in an application that has not configured structlog."""
+    global _style
+    _style = (format, level)
 
 
 def configure_logging(*, format: str = "auto", level: str = "info") -> None:
-    """Write structlog's and the standard library's records to stderr, one JSON object a line.
-
-    `format` is "json", "text", or "auto", which is text on a terminal.
-    """
-    terminal = sys.stderr.isatty()
-    readable = format == "text" or (format == "auto" and terminal)
-    annotate: list[Processor] = [
-        structlog.contextvars.merge_contextvars,
-        structlog.processors.add_log_level,
-        structlog.processors.TimeStamper(fmt="%H:%M:%S" if readable else "iso", utc=not readable),
-    ]
-    render: list[Processor]
-    if readable:
-        # Plain tracebacks, because rich's show local variables.
-        plain = structlog.dev.plain_traceback
-        render = [structlog.dev.ConsoleRenderer(colors=terminal, exception_formatter=plain)]
-    else:
-        render = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    """Give the whole process pgdrain's style. `format` is "json", "text" or "auto"."""
+    import structlog
 
     structlog.configure(
-        processors=[*annotate, *render],
-        wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
-    )
-    handler = logging.StreamHandler()
-    handler.setFormatter(
-        structlog.stdlib.ProcessorFormatter(
-            foreign_pre_chain=annotate,
-            processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *render],
-        )
+        logger_factory=lambda *_: structlog.WriteLogger(sys.stderr), **_configuration(format, level)
     )
     # Warnings and above only: at "info", HTTP libraries log whole URLs, which can hold secrets.
-    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.basicConfig(handlers=[_Forward()], level=logging.WARNING)
+
+
+class _Forward(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = min(max(record.levelno // 10 * 10, logging.DEBUG), logging.CRITICAL)
+        traceback = {"exc_info": record.exc_info} if record.exc_info else {}
+        logger().log(level, record.getMessage(), logger=record.name, **traceback)
+
+
+@cache
+def _configuration(format: str, level: str) -> dict[str, Any]:
+    from structlog import contextvars, dev, make_filtering_bound_logger, processors
+
+    terminal = sys.stderr.isatty()
+    steps: list[Processor] = [contextvars.merge_contextvars, processors.add_log_level]
+    if format == "text" or (format == "auto" and terminal):
+        steps.append(processors.TimeStamper("%H:%M:%S", utc=False))
+        # Plain tracebacks, because rich's show local variables.
+        steps.append(dev.ConsoleRenderer(colors=terminal, exception_formatter=dev.plain_traceback))
+    else:
+        steps += [processors.TimeStamper("iso"), processors.format_exc_info]
+        steps.append(processors.JSONRenderer())
+    return {"processors": steps, "wrapper_class": make_filtering_bound_logger(level)}

@@ -17,6 +17,7 @@ _WORKER_OPTIONS = (
     "poll_interval",
     "recovery_interval",
     "schedule_interval",
+    "database_timeout",
     "handler_role",
     "tracebacks",
 )
@@ -96,6 +97,7 @@ class Settings:
     poll_interval: timedelta | None = _setting(parse_duration)
     recovery_interval: timedelta | None = _setting(parse_duration)
     schedule_interval: timedelta | None = _setting(parse_duration)
+    database_timeout: timedelta | None = _setting(parse_duration)
     handler_role: str | None = _setting(str)
     tracebacks: bool | None = _setting(_switch)
 

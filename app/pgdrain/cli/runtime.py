@@ -1,0 +1,138 @@
+"""The commands that a deployment runs: migrate, serve, drain and doctor."""
+
+import json
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Annotated
+
+import typer
+
+import pgdrain
+from pgdrain.cli.common import DatabaseUrl, ServiceName, duration, load_service, run
+from pgdrain.cli.server import interrupt_on_signals, listen, serve_until_stopped, stop_on_signal
+from pgdrain.logs import configure_logging, logger
+from pgdrain.reports import report_json, report_text
+from pgdrain.settings import Settings
+from pgdrain.storage.url import parse_url
+
+Port = Annotated[int | None, typer.Option(min=0, max=65535, help="Default: PORT, then 8000.")]
+Poll = Annotated[
+    bool | None, typer.Option("--poll/--no-poll", help="Without polling, only /drain runs jobs.")
+]
+Concurrency = Annotated[int | None, typer.Option(min=1, help="Jobs at once. Default: 100.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def migrate(
+    service: ServiceName,
+    database_url: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="The owner's. Default: PGDRAIN_MIGRATION_URL, then the worker's URL.",
+        ),
+    ] = None,
+    app_role: Annotated[
+        str | None, typer.Option(metavar="ROLE", help="An existing role that may only enqueue.")
+    ] = None,
+    worker_role: Annotated[
+        str | None, typer.Option(metavar="ROLE", help="An existing role that runs jobs.")
+    ] = None,
+    sql: Annotated[bool, typer.Option("--sql", help="Print the SQL, and change nothing.")] = False,
+) -> None:
+    """Install or upgrade the schema, grant the roles, and register the service's jobs."""
+    settings = Settings.from_env(
+        migration_url=database_url, app_role=app_role, worker_role=worker_role
+    )
+    roles = {"app_role": settings.app_role, "worker_role": settings.worker_role}
+    loaded = load_service(service)
+    if sql:
+        typer.echo(f"begin;\n\n{pgdrain.migration_sql(loaded, **roles)}\ncommit;")
+        return
+    url = settings.migration_url or settings.require_database_url()
+    run(pgdrain.migrate(url, loaded, **roles))
+    names = ", ".join(sorted(job.spec.name for job in loaded.catalog))
+    typer.echo(f"Migrated {parse_url(url).address}. Registered {names}.")
+
+
+def serve(
+    service: ServiceName,
+    database_url: DatabaseUrl = None,
+    host: Annotated[str, typer.Option(help="In a container, 0.0.0.0.")] = "127.0.0.1",
+    port: Port = None,
+    poll: Poll = None,
+    concurrency: Concurrency = None,
+) -> None:
+    """Run jobs until stopped, and serve /drain and the health routes."""
+    settings = prepare(database_url=database_url, port=port, poll=poll, concurrency=concurrency)
+    loaded = load_service(service)
+    database = parse_url(settings.require_database_url()).address
+    with listen(host, settings.port) as listener:
+        place = {"host": host, "port": listener.getsockname()[1], "database": database}
+
+        def ready() -> None:
+            logger().info("serving", **place, polling=settings.poll)
+
+        run(serve_until_stopped(loaded, settings, listener, ready=ready))
+
+
+def drain(
+    service: ServiceName,
+    database_url: DatabaseUrl = None,
+    budget: Annotated[
+        timedelta | None,
+        typer.Option(parser=duration, metavar="DURATION", help="Return by then. Default: 50s."),
+    ] = None,
+    idle_wait: Annotated[
+        timedelta | None,
+        typer.Option(parser=duration, metavar="DURATION", help="Wait this long for more jobs."),
+    ] = None,
+    concurrency: Concurrency = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run the jobs that are due, and exit. For cron."""
+    settings = prepare(database_url=database_url, drain_budget=budget, concurrency=concurrency)
+    loaded = load_service(service)
+    worker = pgdrain.Worker(settings.require_database_url(), loaded, **settings.worker_options())
+
+    async def work() -> "pgdrain.DrainReport":
+        with stop_on_signal(worker.stop, settings.stop_timeout):
+            return await worker.drain(
+                budget=settings.drain_budget, idle_wait=idle_wait or timedelta(0)
+            )
+
+    report = run(work())
+    typer.echo(json.dumps(report_json(report)) if as_json else report_text(report))
+
+
+def doctor(
+    service: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODULE:SERVICE]", help="With it, registration is checked too."),
+    ] = None,
+    database_url: DatabaseUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check the connection, schema, grants and registration. Exits with 1 on an error."""
+    settings = Settings.from_env(database_url=database_url)
+    loaded = load_service(service) if service else None
+    url = settings.require_database_url()
+    findings = run(pgdrain.doctor(url, loaded, handler_role=settings.handler_role))
+    if as_json:
+        typer.echo(json.dumps([asdict(finding) for finding in findings]))
+    elif not findings:
+        typer.secho(f"No problems found in {parse_url(url).address}.", fg="green")
+    else:
+        for finding in findings:
+            colour = "red" if finding.severity == "error" else "yellow"
+            typer.secho(f"{finding.severity} ({finding.check}): {finding.problem}", fg=colour)
+            typer.echo(f"  {finding.remedy}")
+    raise typer.Exit(int(any(finding.severity == "error" for finding in findings)))
+
+
+def prepare(**options: object) -> Settings:
+    """Read the settings, and set up logs and signals for a command that runs jobs."""
+    settings = Settings.from_env(**options)
+    configure_logging(format=settings.log_format, level=settings.log_level)
+    interrupt_on_signals()
+    return settings

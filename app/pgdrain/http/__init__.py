@@ -1,0 +1,54 @@
+"""pgdrain over HTTP: an app of its own, or a few routes in yours."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import APIRouter, FastAPI
+
+from pgdrain.declare.service import Service
+from pgdrain.errors import ConfigurationError
+from pgdrain.http.pump import PumpMiddleware
+from pgdrain.http.routes import add_routes
+from pgdrain.http.runtime import Runtime
+from pgdrain.logs import set_log_style
+from pgdrain.settings import Settings
+from pgdrain.worker.reporting import OnError
+
+__all__ = ["Runtime", "Settings", "create_app", "mount"]
+
+
+def create_app(
+    service: Service, settings: Settings | None = None, *, on_error: OnError | None = None
+) -> FastAPI:
+    """An app that polls for jobs while it is up, and serves `/drain` and the health routes.
+
+    Without `settings` it reads the environment. Its `Runtime` is `app.state.pgdrain`.
+    """
+    app = FastAPI(title="pgdrain", openapi_url=None)
+    app.state.pgdrain = mount(app, service, prefix="", settings=settings, on_error=on_error)
+    return app
+
+
+def mount(
+    app: FastAPI,
+    service: Service,
+    *,
+    prefix: str = "/jobs",
+    settings: Settings | None = None,
+    dashboard_auth: Callable[..., Any] | None = None,
+    on_error: OnError | None = None,
+) -> Runtime:
+    """Add the routes under `prefix`, and run the poll loop inside the app's own lifespan.
+
+    `dashboard_auth` is a FastAPI dependency that turns the dashboard on, and guards it.
+    """
+    if not isinstance(service, Service):
+        raise ConfigurationError(f"Expected a pgdrain.Service, not a {type(service).__name__}.")
+    runtime = Runtime(service, settings or Settings.from_env(), on_error)
+    set_log_style(format=runtime.settings.log_format, level=runtime.settings.log_level)
+
+    router = APIRouter(lifespan=runtime.lifespan)
+    add_routes(router, runtime)
+    app.include_router(router, prefix=f"/{prefix.strip('/')}".rstrip("/"))
+    app.add_middleware(PumpMiddleware)
+    return runtime

@@ -1,0 +1,50 @@
+"""Runs work after a request has wholly ended, but within its ASGI call.
+
+A background task would be too early: FastAPI runs it before a dependency commits the request's
+transaction. A detached task would be too late: a serverless platform freezes it.
+"""
+
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+from time import monotonic
+
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from pgdrain.errors import ConfigurationError
+
+Work = Callable[[timedelta], Awaitable[None]]
+"""Takes the whole seconds that the request has used. So, in a burst, the last pump ends last."""
+
+_KEY = "pgdrain.after_response"
+
+
+def after_response(request: Request, work: Work) -> None:
+    """Run `work` once if this request succeeds."""
+    if _KEY not in request.scope:
+        raise ConfigurationError("The pump works only in the app that was given to mount().")
+    request.scope[_KEY].add(work)
+
+
+class PumpMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or _KEY in scope:
+            return await self._app(scope, receive, send)
+        began = monotonic()
+        wanted: set[Work] = set()
+        succeeded = False
+
+        async def watch(message: Message) -> None:
+            nonlocal succeeded
+            if message["type"] == "http.response.start":
+                # A refused request, such as a stranger's, must not be able to start work.
+                succeeded = message["status"] < 400
+            await send(message)
+
+        scope[_KEY] = wanted
+        await self._app(scope, receive, watch)
+        for work in wanted if succeeded else ():
+            await work(timedelta(seconds=int(monotonic() - began)))
