@@ -2,9 +2,12 @@
 -- finds what landed behind a claim's position: late commits, retries and higher priorities.
 
 -- The first job of each unpaused lane behind a gate: highest priority first and, within one, from
--- the workspace that `turn` names for it, all the way round. One index probe per lane.
+-- the workspace that `turn` names for it, all the way round. One index probe per lane. `at` is its
+-- run_at in microseconds.
+--
+-- With sorting off, here and elsewhere, only job_turn can give the order, whatever the statistics.
 create function pgdrain.lanes(kind_id integer, key bigint, turn jsonb, most integer)
-returns table (priority smallint, workspace text, run_at timestamptz, id bigint)
+returns table (priority smallint, workspace text, at bigint, id bigint)
 language plpgsql stable
 set search_path = pg_catalog, pg_temp
 set enable_sort = off
@@ -50,7 +53,8 @@ begin
                 order by job.workspace, job.run_at, job.id limit 1
             ) as lane
         )
-        select head.priority, lane.workspace::text, lane.run_at, lane.id
+        select head.priority, lane.workspace::text, (date_part('epoch', lane.run_at) * 1e6)::bigint,
+            lane.id
         from (
             select onward.workspace, onward.run_at, onward.id from onward where onward.id is not null
             union all
@@ -63,6 +67,15 @@ begin
         get diagnostics listed = row_count;
         most := most - listed;
     end loop;
+end $$;
+
+-- Not min(), which reads every row when the statistics say that there are few.
+create function pgdrain.next_due(kind_id integer) returns timestamptz
+language plpgsql stable
+set search_path = pg_catalog, pg_temp
+as $$
+begin
+    return (select run_at from pgdrain.job where kind = kind_id and not due order by run_at limit 1);
 end $$;
 
 -- Makes delayed jobs due, wakes parked ones, and lists up to `most` lanes for each kind.
@@ -87,14 +100,14 @@ begin
           -- Looking from the newest end, this passes no finished rows while any job waits.
           and ((select true from pgdrain.job where job.kind = kind.id
                 order by job.due desc, job.run_at desc limit 1)
-               or exists (select from pgdrain.slot where slot.kind = kind.id and free_at <= now))
+               or kind.limited and pgdrain.next_free(kind.id) <= now)
     loop
         if not asked.allowed then
             lines := lines || json_build_object('kind', asked.id, 'refused', true);
             continue;
         end if;
 
-        select min(run_at) into next_due from pgdrain.job where kind = asked.id and not due;
+        next_due := pgdrain.next_due(asked.id);
         if next_due <= now then
             update pgdrain.job set due = true,
                 twin = case when asked.singleton and settled_at is null
@@ -103,7 +116,7 @@ begin
                 select ctid from pgdrain.job where kind = asked.id and not due and run_at <= now
                 order by run_at limit 2000 for update skip locked
             ));
-            select min(run_at) into next_due from pgdrain.job where kind = asked.id and not due;
+            next_due := pgdrain.next_due(asked.id);
         end if;
 
         next_free := case when asked.limited then pgdrain.wake(asked.id) end;
@@ -114,8 +127,7 @@ begin
             'due_in', date_part('epoch', next_due - now),
             'free_in', date_part('epoch', next_free - now),
             'lanes', array(
-                select json_build_array(
-                    priority, workspace, (date_part('epoch', run_at) * 1e6)::bigint, id)
+                select json_build_array(priority, workspace, at, id)
                 from pgdrain.lanes(asked.id, 0, asked.turn, most)
             )
         );

@@ -13,6 +13,20 @@ begin
     return pg_try_advisory_xact_lock(hashtext('pgdrain.kind'), kind_id);
 end $$;
 
+-- The first jobs parked behind a key.
+create function pgdrain.parked(kind_id integer, key bigint, most integer) returns tid[]
+language plpgsql stable
+set search_path = pg_catalog, pg_temp
+set enable_sort = off
+set enable_incremental_sort = off
+as $$
+begin
+    return array(
+        select ctid from pgdrain.job where kind = kind_id and due and gate = key
+        order by priority desc, workspace limit most
+    );
+end $$;
+
 -- The keys of some jobs of one kind, with the room left in each.
 create function pgdrain.keys(kind_id integer, job_ids bigint[])
 returns table (
@@ -136,15 +150,23 @@ begin
         insert into pgdrain.slot (key, free_at, kind, priority, workspace, rule)
         select distinct on (key) key, clock_timestamp(), kind_id, priority, workspace, rule
         from judged
-        where gate is not null and room > 0 and (
-            select true from pgdrain.job
-            where job.kind = kind_id and job.due and job.gate = judged.key
-            order by job.priority desc, job.workspace limit 1)
+        where gate is not null and room > 0 and pgdrain.parked(kind_id, key, 1) <> '{}'
     )
     update pgdrain.job set gate = judged.gate
     from judged where job.id = judged.job_id and judged.gate = judged.key;
     get diagnostics parked = row_count;
     return parked;
+end $$;
+
+create function pgdrain.next_free(kind_id integer) returns timestamptz
+language plpgsql stable
+set search_path = pg_catalog, pg_temp
+as $$
+begin
+    return (
+        select free_at from pgdrain.slot where kind = kind_id and free_at < 'infinity'
+        order by free_at limit 1
+    );
 end $$;
 
 -- Removes freed slots and wakes as many parked jobs as there is room for, workspaces in turn.
@@ -155,14 +177,14 @@ set search_path = pg_catalog, pg_temp
 as $$
 declare
     now timestamptz := clock_timestamp();
-    next_free timestamptz;
+    soonest timestamptz := pgdrain.next_free(kind_id);
     freed record;
-    room bigint;
+    room integer;
+    first record;
     woken integer;
 begin
-    select min(free_at) into next_free from pgdrain.slot where kind = kind_id and free_at < 'infinity';
-    if next_free is null or next_free > now or not pgdrain.lock_kind(kind_id) then
-        return next_free;
+    if soonest is null or soonest > now or not pgdrain.lock_kind(kind_id) then
+        return soonest;
     end if;
 
     for freed in
@@ -176,36 +198,27 @@ begin
         )
         select latest.*, (kind.policy -> rule ->> 'slots')::bigint as slots
         from (select distinct on (key) * from gone order by key, free_at desc) as latest, pgdrain.kind
-        where kind.id = kind_id and (
-            select true from pgdrain.job where job.kind = kind_id and job.due and job.gate = latest.key
-            order by job.priority desc, job.workspace limit 1)
+        where kind.id = kind_id and pgdrain.parked(kind_id, latest.key, 1) <> '{}'
     loop
         room := least(1000, freed.slots - (select count(job_id) from pgdrain.slot where key = freed.key));
         continue when room <= 0;
 
-        with lanes as (
+        select min(priority) as priority, jsonb_agg(lane) as lanes, count(*) into first from (
             select * from pgdrain.lanes(
-                kind_id, freed.key, jsonb_build_object(freed.priority, freed.workspace || ' '),
-                room::integer)
-        ), first as (
-            select *, count(*) over () from lanes where priority = (select max(priority) from lanes)
-        )
-        update pgdrain.job set gate = 0 where ctid = any (array(
-            select head.ctid from first, lateral (
-                select ctid from pgdrain.job
-                where job.kind = kind_id and job.due and job.gate = freed.key
-                  and job.priority = first.priority and job.workspace = first.workspace collate "C"
-                  and (job.run_at, job.id) >= (first.run_at, first.id)
-                order by job.run_at, job.id limit room / first.count for update skip locked
-            ) as head
-        ));
+                kind_id, freed.key, jsonb_build_object(freed.priority, freed.workspace || ' '), room)
+            order by priority desc fetch first row with ties
+        ) as lane;
+        update pgdrain.job set gate = 0 where ctid = any ((
+            select tids from pgdrain.pick(
+                kind_id, freed.key, first.priority, first.lanes, room / greatest(first.count, 1)::integer)
+        )::tid[]);
         get diagnostics woken = row_count;
 
         if woken = 0 then
             -- Only paused workspaces are left. Their own lanes will hold them back.
             update pgdrain.job set gate = 0 where ctid = any (array(
-                select ctid from pgdrain.job where kind = kind_id and due and gate = freed.key
-                order by priority desc, workspace limit 1000 for update skip locked
+                select ctid from pgdrain.job where ctid = any (pgdrain.parked(kind_id, freed.key, 1000))
+                for update skip locked
             ));
         end if;
 
@@ -214,11 +227,10 @@ begin
         insert into pgdrain.slot (key, free_at, kind, priority, workspace, rule)
         select freed.key, now + case when woken < room then interval '0' else interval '1 second' end,
             kind_id, freed.priority, freed.workspace, freed.rule
-        from pgdrain.job where kind = kind_id and due and gate = freed.key
-        order by priority desc, workspace limit 1;
+        where pgdrain.parked(kind_id, freed.key, 1) <> '{}';
     end loop;
 
-    return (select min(free_at) from pgdrain.slot where kind = kind_id and free_at < 'infinity');
+    return pgdrain.next_free(kind_id);
 end $$;
 
 -- Moves a kind to another policy. Waiting jobs get their new keys at their next claim.

@@ -1,5 +1,7 @@
 -- Locks up to each lane's quota of jobs, from the position where the worker left that lane.
-create function pgdrain.pick(kind_id integer, level smallint, lanes jsonb, at_least integer)
+create function pgdrain.pick(
+    kind_id integer, key bigint, level smallint, lanes jsonb, at_least integer
+)
 returns table (lane_numbers bigint[], tids tid[], ids bigint[])
 language plpgsql
 set search_path = pg_catalog, pg_temp
@@ -14,7 +16,7 @@ begin
     ) with ordinality as lane (workspace, at, id, quota, n)
     cross join lateral (
         select job.ctid, job.id from pgdrain.job
-        where job.kind = kind_id and job.due and job.gate = 0 and job.priority = level
+        where job.kind = kind_id and job.due and job.gate = key and job.priority = level
           and job.workspace = lane.workspace collate "C"
           and (job.run_at, job.id) >= (to_timestamp(0) + lane.at * interval '1 microsecond', lane.id)
           and job.claim is null
@@ -50,7 +52,7 @@ begin
         return;
     end if;
 
-    select * into picked from pgdrain.pick(kind_id, level, request -> 'lanes', 0);
+    select * into picked from pgdrain.pick(kind_id, 0, level, request -> 'lanes', 0);
     if picked.ids is null then
         return;
     end if;
@@ -87,7 +89,7 @@ begin
         ) as lanes;
         parked := pgdrain.park(kind_id, (
             select ids from pgdrain.pick(
-                kind_id, level, blocked, 500 / jsonb_array_length(blocked))
+                kind_id, 0, level, blocked, 500 / jsonb_array_length(blocked))
         ));
     end if;
 

@@ -57,6 +57,9 @@ language plpgsql
 set search_path = pg_catalog, pg_temp
 set jit = off
 set enable_seqscan = off
+set enable_bitmapscan = off
+set enable_sort = off
+set enable_incremental_sort = off
 as $$
 declare
     batch constant integer := 10000;
@@ -87,7 +90,7 @@ begin
 
     delete from pgdrain.job where ctid = any (array(
         select ctid from pgdrain.job where kind = any (kinds) and workspace = scope and claim is null
-        limit batch for update skip locked
+        order by kind, due, gate limit batch for update skip locked
     ));
     get diagnostics jobs = row_count;
     jobs := jobs + case when force then cardinality(running) else 0 end;
@@ -103,7 +106,8 @@ begin
     ));
     get diagnostics finished = row_count;
 
-    done := not exists (select from pgdrain.job where kind = any (kinds) and workspace = scope)
+    done := (select id from pgdrain.job where kind = any (kinds) and workspace = scope
+             order by kind, due, gate limit 1) is null
         and not exists (select from pgdrain.dead_letter where workspace = scope)
         and not exists (select from pgdrain.history where kind = any (kinds) and workspace = scope);
     if done then

@@ -21,8 +21,11 @@ from (values
         'select insert update delete', null),
     ('worker', 'table', 'runtime_schedule role inventory', 'select', null),
     ('worker', 'table', 'schedule pass', 'select update', null),
+    ('worker', 'table', 'blueprint', 'select', null),
+    ('worker', 'function', 'layout', 'execute', null),
     ('worker', 'table', 'paused_workspace', 'select insert delete', null),
-    ('worker', 'function', 'lanes survey lock_kind keys admit merge park wake backoff free_slots '
+    ('worker', 'function', 'lanes next_due survey lock_kind parked keys admit merge park next_free '
+        'wake backoff free_slots '
         'complete close complete_now discard settle pick take exchange begin_pass recover clean maintain '
         'fire record register bypassed_tables greet cancel redrive purge', 'execute', null)
 ) as entry (purpose, type, objects, privileges, columns),
@@ -75,5 +78,3 @@ begin
             case when entry.type <> 'schema' then 'pgdrain.' end, entry.object, entry.name);
     end loop;
 end $$;
-
-revoke all on all functions in schema pgdrain from public;

@@ -48,6 +48,33 @@ async def nothing(job, ctx):
     pass
 
 
+class Held:
+    """A handler that notes each job and holds it until it is released or cancelled."""
+
+    def __init__(self, hold=lambda job: True):
+        self.started, self.running, self.cancelled = [], [], []
+        self._hold = hold
+        self._released = asyncio.Event()
+
+    async def __call__(self, job, ctx):
+        self.started.append(job)
+        self.running.append(job)
+        try:
+            if self._hold(job):
+                await self._released.wait()
+        except asyncio.CancelledError:
+            self.cancelled.append(job)
+            raise
+        finally:
+            self.running.remove(job)
+
+    def release(self):
+        self._released.set()
+
+    async def has_started(self, count):
+        await eventually(lambda: len(self.started) >= count)
+
+
 async def eventually(condition, timeout=20):
     """Wait until a plain or async function returns something true, and return that."""
     deadline = time.monotonic() + timeout
@@ -101,6 +128,14 @@ class Queue:
     async def add(self, *jobs, **options):
         async with self.app.transaction():
             return await enqueue_many(self.app, jobs, **options)
+
+    async def fill(self, job, count, delay=None):
+        """Enqueue many copies of a job, quickly."""
+        await self.owner.execute(
+            "select pgdrain.add(array_fill($1::text, array[$3::int]), "
+            "array_fill($2::text, array[$3::int]), $4, null, 0, null)",
+            *(job.spec.name, job.model_dump_json(), count, delay),
+        )
 
     def worker(self, service, url=None, **options):
         """A worker that polls quickly, and is stopped when the test ends."""

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from pgdrain.declare.context import Context
 from pgdrain.declare.job import Job
+from pgdrain.logs import logger
 from pgdrain.storage.exchange import Outcome
 from pgdrain.worker.kinds import Kind
 from pgdrain.worker.outcomes import location_of, outcome_of
-from pgdrain.worker.reporting import logger
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger

@@ -5,12 +5,9 @@ import inspect
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from pgdrain.errors import PgdrainError
-
-if TYPE_CHECKING:
-    from structlog.typing import FilteringBoundLogger
+from pgdrain.logs import logger
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,13 +24,6 @@ class ErrorEvent:
 
 
 OnError = Callable[[ErrorEvent], object]
-
-
-def logger() -> "FilteringBoundLogger":
-    import structlog  # slow to import, and a drain that finds nothing never logs
-
-    log: FilteringBoundLogger = structlog.get_logger("pgdrain")
-    return log
 
 
 class Reporter:

@@ -111,6 +111,11 @@ class Worker:
         """
         return await self._drain(self._plan(budget, idle_wait, is_pump=True))
 
+    def wake(self) -> None:
+        """Look for jobs now, and not at the next poll. It does nothing unless the worker is on."""
+        if self._run is not None:
+            self._run.loop.look()
+
     async def check(self) -> None:
         """Raise whatever would keep this worker from starting. It claims nothing."""
         shift = Shift(-math.inf)
