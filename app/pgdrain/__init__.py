@@ -33,6 +33,7 @@ from pgdrain.storage.schedules import (
 # A process that only enqueues does not load the rest.
 _ON_DEMAND = {
     "storage.client": ("Client",),
+    "storage.doctor": ("Finding", "doctor"),
     "storage.records": ("DeadLetter", "JobRecord", "Page", "Purged"),
     "storage.migration": ("migrate", "migrate_in_alembic", "migration_sql"),
     "worker.drain": ("DrainReport",),
@@ -42,6 +43,7 @@ _ON_DEMAND = {
 
 if TYPE_CHECKING:
     from pgdrain.storage.client import Client
+    from pgdrain.storage.doctor import Finding, doctor
     from pgdrain.storage.migration import migrate, migrate_in_alembic, migration_sql
     from pgdrain.storage.records import DeadLetter, JobRecord, Page, Purged
     from pgdrain.worker.drain import DrainReport
@@ -70,6 +72,7 @@ __all__ = [
     "EnqueueError",
     "ErrorEvent",
     "ExternalId",
+    "Finding",
     "Handler",
     "Health",
     "Job",
@@ -93,6 +96,7 @@ __all__ = [
     "Ulid",
     "Worker",
     "WorkspaceJob",
+    "doctor",
     "enqueue",
     "enqueue_many",
     "enqueue_many_sync",

@@ -6,13 +6,13 @@ the caller has passed one of its objects.
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
 import asyncpg
 
-from pgdrain.errors import EnqueueError
+from pgdrain.errors import ConfigurationError, EnqueueError
 from pgdrain.storage.database import schema_error
 
 
@@ -63,6 +63,34 @@ def run_sync(connection: Any, statement: str, arguments: Sequence[object]) -> An
     )
 
 
+@asynccontextmanager
+async def begin(unit_of_work: Callable[[], Any]) -> AsyncIterator[tuple[Any, Any]]:
+    """Open the host's unit of work. Yields what it gave, and the object that `run` takes."""
+    async with AsyncExitStack() as stack:
+        opening = unit_of_work()
+        given = await stack.enter_async_context(opening) if hasattr(opening, "__aenter__") else None
+        holders: list[Any] = [given, *(getattr(given, n, None) for n in ("session", "connection"))]
+        for connection in holders:
+            # A bare session or pool connection has no transaction yet, and would never commit.
+            if _is(connection, "sqlalchemy.ext.asyncio", "AsyncSession", "AsyncConnection"):
+                start = None if connection.in_transaction() else connection.begin
+            elif isinstance(connection, asyncpg.Connection):
+                start = None if connection.is_in_transaction() else connection.transaction
+            elif _is(connection, "psycopg", "AsyncConnection"):
+                start = connection.transaction if _is_idle(connection) else None
+            else:
+                continue
+            if start is not None:
+                await stack.enter_async_context(start())
+            yield given, connection
+            return
+        raise ConfigurationError(
+            "unit_of_work must return an async context manager that yields an AsyncSession, or an "
+            "async SQLAlchemy, asyncpg or psycopg connection, or an object of your own that holds "
+            "one as `.session` or `.connection`."
+        )
+
+
 def run_script(connection: Any, script: str) -> None:
     """Run several statements on a SQLAlchemy connection, which itself can send only one."""
     connection.exec_driver_sql("select 1")  # has the driver begin the transaction
@@ -80,10 +108,13 @@ def _is(connection: object, module: str, *classes: str) -> bool:
 
 def _psycopg_cursor(connection: Any, cursor_class: str) -> Any:
     psycopg = sys.modules["psycopg"]
-    idle = connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
-    _require(not (connection.autocommit and idle), "with conn.transaction():")
+    _require(not (connection.autocommit and _is_idle(connection)), "with conn.transaction():")
     # Not connection.cursor(), whose rows and placeholders the application may have changed.
     return getattr(psycopg, cursor_class)(connection, row_factory=psycopg.rows.tuple_row)
+
+
+def _is_idle(psycopg_connection: Any) -> bool:
+    return bool(psycopg_connection.info.transaction_status.name == "IDLE")
 
 
 def _percent(statement: str) -> str:
