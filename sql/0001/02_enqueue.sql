@@ -43,7 +43,7 @@ begin
         order by entry.n
         returning id
     )
-    select to_json(array_agg(id)) into result from added;
+    select to_json(coalesce(array_agg(id), '{}')) into result from added;
     return result;
 end $$;
 
