@@ -13,7 +13,7 @@ from standardwebhooks.webhooks import Webhook, WebhookVerificationError
 
 from guestcraft import privacy, schema, webhooks
 from guestcraft.database import statements, tenant
-from guestcraft.settings import PRIVATE_NETWORKS
+from guestcraft.settings import PRIVATE_NETWORKS, Settings
 from pgdrain import Connection
 from pgdrain.local import DevUrls
 
@@ -25,7 +25,8 @@ WORKSPACE, GUEST, BOOKING = (f"{prefix}_{1:026}" for prefix in ("ws", "guest", "
 async def setup(urls: DevUrls) -> AsyncIterator[None]:
     """Every start repeats the demonstration on the same hotel."""
     await schema.install(urls.owner, app_role=urls.app_role, worker_role=urls.worker_role)
-    os.environ[PRIVATE_NETWORKS] = "127.0.0.1"  # where the receiver below listens
+    allowed = *Settings.from_env().private_networks, "127.0.0.1"  # the receiver's address
+    os.environ[PRIVATE_NETWORKS] = ",".join(map(str, allowed))
     secret = webhooks.new_secret()
     conn = await asyncpg.connect(urls.app)
     try:

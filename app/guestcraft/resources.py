@@ -12,6 +12,8 @@ from pgdrain import Connection, Context
 if TYPE_CHECKING:
     import httpx
 
+    from guestcraft.channex_client import Channex
+
 
 @dataclass
 class Resources:
@@ -38,6 +40,15 @@ class Resources:
         )
         self._cleanup.push_async_callback(client.aclose)
         return client
+
+    @cached_property
+    def channex(self) -> "Channex | None":
+        """None while Channex is not configured."""
+        if not self.settings.channex_url:
+            return None
+        from guestcraft.channex_client import Channex
+
+        return Channex(self.http, self.settings.channex_url, self.settings.channex_api_key)
 
 
 Ctx: TypeAlias = Context[Connection, Resources]

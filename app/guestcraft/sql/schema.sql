@@ -1,5 +1,6 @@
 -- name: tables
 select pg_advisory_xact_lock(hashtext('guestcraft.schema'));
+set local lock_timeout = '5s';
 create schema if not exists guestcraft;
 set local search_path = guestcraft;
 
