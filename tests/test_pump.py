@@ -115,9 +115,9 @@ async def test_a_pump_that_fails_is_logged_and_the_job_is_kept(direct, logs):
     assert await direct.count() == 1
 
 
-async def test_beside_the_poll_loop_it_holds_no_request(direct):
+async def test_it_wakes_the_poll_loop_and_holds_no_request(direct):
     service = await direct.register({Job: nothing})
-    options = {"poll": True, "poll_interval": seconds(0.05), "pump_idle_wait": seconds(3600)}
+    options = {"poll": True, "poll_interval": seconds(3600), "pump_idle_wait": seconds(3600)}
     async with called(shop(direct, service, drain_budget=seconds(3600), **options)) as http:
         await direct.reaches((await http.post("/orders")).json(), "completed")
 

@@ -29,6 +29,7 @@ from pgdrain.storage.schedules import (
     set_schedule,
     set_schedule_sync,
 )
+from pgdrain.storage.url import parse_url
 
 # A process that only enqueues does not load the rest.
 _ON_DEMAND = {
@@ -105,6 +106,7 @@ __all__ = [
     "migrate_in_alembic",
     "migration_sql",
     "new_typeid",
+    "parse_url",
     "remove_schedule",
     "remove_schedule_sync",
     "set_schedule",

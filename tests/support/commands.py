@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -37,6 +38,16 @@ async def greet(job: Greet, ctx: Context) -> None:
 
 service = Service(Catalog([Greet]), handlers=[greet])
 """
+
+
+def copy_checkout(target):
+    """Copy what a build of the package reads."""
+    ignore = shutil.ignore_patterns("__pycache__")
+    for folder in ("app", "sql", "alembic"):
+        shutil.copytree(ROOT / folder, target / folder, ignore=ignore)
+    for name in ("pyproject.toml", "LICENSE", "README.md", ".gitignore", "vercel.json"):
+        if (ROOT / name).exists():
+            shutil.copy(ROOT / name, target)
 
 
 def environment(**variables):

@@ -91,6 +91,8 @@ class Runtime:
         Reporter(None, bool(self.settings.tracebacks)).fault(error)
 
     async def _pump(self, spent: timedelta) -> None:
+        if self.polling:
+            self.worker.wake()
         if self.polling or self.stopping:
             return
         # The platform's limit covers the whole invocation, so the route's own time counts.

@@ -1,0 +1,158 @@
+"""`make vercel-check`: build with Vercel's CLI, offline, and call the built function.
+
+It needs Node 20 or later, and Python 3.12, which is what Vercel runs. It needs no account.
+"""
+
+import asyncio
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import asyncpg
+
+import guestcraft
+from guestcraft import demo, privacy, schema
+from guestcraft.database import tenant
+from pgdrain import migrate
+from tests.conftest import Cluster
+from tests.support.commands import ROOT, copy_checkout, environment
+from tests.support.servers import postgres_server
+
+CLI = "vercel@58.10.0"
+RUNTIME = "vercel-runtime==0.20.0"  # the one that this CLI puts into a function
+TOOLS = ROOT / "build/vercel"
+SECRET = "a-secret-for-this-check"
+
+# What the platform does: load the function, and hand it requests.
+INVOKE = """
+import base64, json, sys
+sys.path.insert(0, ".")
+from vc__handler__python import vc_handler
+answers = [vc_handler({"body": json.dumps(call)}, None) for call in json.loads(sys.argv[1])]
+for answer in answers:
+    if answer.get("encoding") == "base64":
+        answer["body"] = base64.b64decode(answer["body"]).decode()
+open(sys.argv[2], "w").write(json.dumps(answers))
+"""
+
+
+def run(*command, **options):
+    subprocess.run(list(map(str, command)), check=True, **options)
+
+
+def find_python():
+    pyenv = sorted(Path.home().glob(".pyenv/versions/3.12.*/bin/python3.12"))
+    for python in filter(None, [*pyenv, shutil.which("python3.12")]):
+        return Path(python).resolve()
+    sys.exit("Vercel runs Python 3.12. Install it, so that python3.12 is on the PATH.")
+
+
+def install_tools():
+    if not shutil.which("npm"):
+        sys.exit("Vercel's CLI needs Node 20 or later, with npm. Install it.")
+    (TOOLS / "cache").mkdir(parents=True, exist_ok=True)
+    if not (TOOLS / "node_modules/vercel").exists():
+        run("npm", "install", "--prefix", TOOLS, "--ignore-scripts", "--silent", "-E", CLI)
+    if not (TOOLS / "uv/bin/uv").exists():
+        run(sys.executable, "-m", "pip", "install", "--quiet", "--target", TOOLS / "uv", "uv")
+
+
+def build(project, python):
+    copy_checkout(project)
+    cache = project / ".vercel/python/cache/uv"
+    cache.parent.mkdir(parents=True)
+    cache.symlink_to(TOOLS / "cache")
+    ids = {"projectId": "check", "orgId": "check", "settings": {}}
+    (project / ".vercel/project.json").write_text(json.dumps(ids))
+    variables = environment(
+        PATH=os.pathsep.join([str(TOOLS / "uv/bin"), str(python.parent), *os.get_exec_path()]),
+        UV_CACHE_DIR=str(TOOLS / "cache"),
+        UV_PYTHON_DOWNLOADS="never",
+        VERCEL_BUILD_ARCH="aarch64" if platform.machine() in ("aarch64", "arm64") else "x86_64",
+        VERCEL_TELEMETRY_DISABLED="1",
+        NO_UPDATE_NOTIFIER="1",
+        CI="1",
+    )
+
+    # Fetch the packages now, so that the build itself can do without a network.
+    warm = project.parent / "warm"
+    options = {"cwd": project, "env": variables | {"VIRTUAL_ENV": str(warm)}}
+    run("uv", "venv", "--quiet", "--seed", "--python", python, warm, **options)
+    run("uv", "sync", "--quiet", "--active", "--no-dev", "--no-editable", "-p", python, **options)
+    run("uv", "pip", "install", "--quiet", RUNTIME, **options)
+
+    offline = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    vercel = ["node", TOOLS / "node_modules/vercel/dist/vc.js"]
+    arguments = ["build", "--prod", "--global-config", project.parent / "config"]
+    run(*offline, *vercel, *arguments, cwd=project, env=variables | {"UV_OFFLINE": "1"})
+
+
+def unpack(project, bundle):
+    """Lay the function out as the platform would, and return the path that its cron calls."""
+    wanted = json.loads((project / "vercel.json").read_text())
+    [function] = (project / ".vercel/output/functions").glob("*.func")
+    built = json.loads((function / ".vc-config.json").read_text())
+    # Vercel drops a maxDuration that is keyed wrongly, and says nothing.
+    assert built["maxDuration"] == wanted["functions"]["app/main.py"]["maxDuration"]
+    crons = json.loads((project / ".vercel/output/config.json").read_text())["crons"]
+    assert crons == wanted["crons"]
+
+    shutil.copytree(function, bundle)
+    for inside, source in built["filePathMap"].items():
+        (bundle / inside).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(project / source, bundle / inside)
+    size = sum(path.stat().st_size for path in bundle.rglob("*") if path.is_file())
+    print(f"Built {built['runtime']}, {size / 1e6:.0f} MB, maxDuration {built['maxDuration']}.")
+    return crons[0]["path"]
+
+
+async def call(bundle, python, cron_path, cluster):
+    await cluster.create()
+    owner, app, worker = (cluster.url_of(role, cluster.template) for role in cluster.roles)
+    await schema.install(owner, app_role=cluster.app, worker_role=cluster.worker)
+    await migrate(owner, guestcraft.service)
+    conn = await asyncpg.connect(app)
+    async with tenant(conn, demo.WORKSPACE):
+        await conn.execute(demo.SQL["fill_hotel"])
+        request_id = await privacy.request_export(conn, demo.WORKSPACE, demo.GUEST)
+
+    host = {"host": "check.example"}
+    cron = host | {"user-agent": "vercel-cron/1.0", "authorization": f"Bearer {SECRET}"}
+    calls = [("/readyz", host), (cron_path, host), (cron_path, cron)]
+    requests = [{"method": "GET", "path": path, "headers": headers} for path, headers in calls]
+    answers = bundle.parent / "answers.json"
+    variables = {"VERCEL": "1", "DATABASE_URL": worker, "CRON_SECRET": SECRET}
+    # Without site-packages, so that the function has only what was bundled.
+    run(python, "-I", "-S", "-c", INVOKE, json.dumps(requests), answers, cwd=bundle, env=variables)
+
+    ready, refused, drained = json.loads(answers.read_text())
+    print(f"GET {cron_path}: {drained['statusCode']} {drained['body']}")
+    assert [answer["statusCode"] for answer in (ready, refused, drained)] == [200, 401, 200]
+    assert json.loads(drained["body"])["never_fit"] == []
+    async with tenant(conn, demo.WORKSPACE):
+        assert await conn.fetchval(demo.SQL["read_export"], request_id), "the job did not run"
+    await conn.close()
+    await cluster.drop()
+
+
+def main():
+    if sys.platform != "linux":
+        sys.exit("Vercel builds for Linux, so the function can be called only there.")
+    python = find_python()
+    install_tools()
+    with tempfile.TemporaryDirectory(prefix="pgdrain-vercel-") as folder:
+        project, bundle = Path(folder, "project"), Path(folder, "bundle")
+        build(project, python)
+        cron_path = unpack(project, bundle)
+        with postgres_server() as url:
+            asyncio.run(call(bundle, python, cron_path, Cluster(url)))
+    print("The built function ran a job against PostgreSQL.")
+
+
+if __name__ == "__main__":
+    main()
