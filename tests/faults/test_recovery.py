@@ -1,0 +1,90 @@
+"""Processes that are killed in the middle of a job."""
+
+import asyncio
+
+from pgdrain import Schedule
+from tests.faults.tools import AT_ONCE, OFTEN, Runs, held, stalled
+from tests.support import audit
+from tests.support.processes import drain, kill, work
+from tests.support.queue import define, seconds, service_of
+
+Single = define("test.single", timeout=20, retry=AT_ONCE, singleton=True)
+Beating = define("test.beating", timeout=3600, heartbeat=seconds(0.6))
+Daily = define("test.daily")
+
+service = service_of({Single: held, Beating: held})
+
+
+async def recording(queue, seen, **options):
+    async def handle(job, ctx):
+        seen.append((ctx.job_id, ctx.attempt))
+
+    return await queue.register({Single: handle, Beating: handle, Daily: handle}, **options)
+
+
+async def test_a_third_worker_recovers_a_slot_after_its_holder_and_a_rescuer_die(direct, processes):
+    runs, seen = await Runs(direct).install(), []
+    survivor = await recording(direct, seen)
+    first, parked = await direct.add(Single(n=1), Single(n=2))
+    holder = processes.start(work, direct.worker_url, __name__)
+    await runs.reached()
+    await kill(holder)
+    await direct.expire_claims()
+
+    async with stalled(direct, "update on pgdrain.slot") as recovering:
+        rescuer = processes.start(work, direct.worker_url, __name__, recovery_interval=OFTEN)
+        await recovering()
+        await kill(rescuer)
+        # Left alone, the server would finish the dead process's statement.
+        admin = await direct.connect(direct.superuser_url)
+        await admin.execute(
+            "select pg_terminate_backend(pid, 10000) from pg_stat_activity "
+            "where datname = current_database() and wait_event = 'advisory'"
+        )
+    assert (await direct.state(first), await direct.count(where="gate <> 0")) == ("running", 1)
+    third = await direct.start(survivor, recovery_interval=OFTEN)
+
+    await direct.emptied()
+    await third.stop()
+    assert sorted(seen) == [(first, 2), (parked, 1)]
+    assert not await audit.leftovers(direct.owner)
+
+
+async def test_a_long_jobs_crash_is_noticed_by_its_heartbeat(direct, processes):
+    runs, events = await Runs(direct).install(), []
+    survivor = await recording(direct, [])
+    [job_id] = await direct.add(Beating())
+    holder = processes.start(work, direct.worker_url, __name__)
+    await runs.reached()
+
+    await kill(holder)
+    worker = await direct.start(survivor, recovery_interval=OFTEN, on_error=events.append)
+
+    await direct.reaches(job_id, "delayed")
+    await worker.stop()
+    assert (await direct.client.job(job_id)).code == "jobs.heartbeat_lost"
+    assert [(event.job_id, event.code) for event in events] == [(job_id, "jobs.heartbeat_lost")]
+
+
+async def test_two_drains_a_day_after_one_was_killed_do_each_thing_once(queue, processes):
+    runs, seen = await Runs(queue).install(), []
+    await queue.register(service)
+    [orphan] = await queue.add(Single())
+    killed = processes.start(drain, queue.worker_url, __name__)
+    await runs.reached()
+    await kill(killed)
+    later = await recording(queue, seen, schedules=[Schedule(Daily(), cron="0 3 * * *")])
+    backlog = await queue.add(*(Daily(n=n) for n in range(1, 300)))
+    await queue.owner.execute("""
+        update pgdrain.claim set expires_at = expires_at - interval '1 day';
+        update pgdrain.schedule set next_at = now() - interval '1 day', planned = true;
+        update pgdrain.pass set ran_at = ran_at - interval '1 day'
+    """)
+
+    reports = await asyncio.gather(queue.drain(later), queue.drain(later))
+
+    assert sum(report.recovered for report in reports) == 1
+    assert sum(report.scheduled for report in reports) == 1
+    *known, _catch_up = sorted(seen)
+    assert known == [(orphan, 2), *((job_id, 1) for job_id in backlog)]
+    assert not await audit.leftovers(queue.owner)
