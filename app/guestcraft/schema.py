@@ -6,7 +6,7 @@ import sys
 import asyncpg
 
 from guestcraft.database import statements
-from pgdrain import ConfigurationError
+from pgdrain import ConfigurationError, parse_url
 from pgdrain.settings import Settings
 
 SQL = statements("schema")
@@ -14,7 +14,7 @@ SQL = statements("schema")
 
 async def install(url: str, *, app_role: str | None = None, worker_role: str | None = None) -> None:
     """Run it as the database's owner. It is safe to run again. The roles must exist."""
-    conn = await asyncpg.connect(url, statement_cache_size=0)
+    conn = await asyncpg.connect(**parse_url(url).connect_args(), statement_cache_size=0)
     try:
         async with conn.transaction():
             await conn.execute(SQL["tables"])

@@ -1,7 +1,7 @@
 import pytest
 
-import guestcraft
 from guestcraft import schema
+from guestcraft.settings import PRIVATE_NETWORKS
 from tests.reference.channex_server import API_KEY, ChannexServer
 from tests.reference.hotel import Hotel, service
 from tests.reference.web import serve
@@ -10,7 +10,7 @@ from tests.reference.web import serve
 @pytest.fixture(autouse=True)
 def unconfigured(monkeypatch):
     """A developer's own Channex key must never reach a test."""
-    for name in ("CHANNEX_URL", "CHANNEX_API_KEY", guestcraft.settings.PRIVATE_NETWORKS):
+    for name in ("CHANNEX_URL", "CHANNEX_API_KEY", PRIVATE_NETWORKS):
         monkeypatch.setenv(name, "")
 
 

@@ -50,7 +50,7 @@ async def test_the_schema_command_creates_tables_and_grants_or_says_why_not(blan
     def run(app_role):
         environment = {
             "PYTHONPATH": os.pathsep.join(sys.path),
-            "PGDRAIN_MIGRATION_URL": blank.owner_url,
+            "PGDRAIN_MIGRATION_URL": blank.owner_url.replace("://", "+asyncpg://"),
             "PGDRAIN_APP_ROLE": app_role,
         }
         command = [sys.executable, "-m", "guestcraft.schema"]
