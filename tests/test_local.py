@@ -12,7 +12,7 @@ import asyncpg
 import pytest
 
 from pgdrain.errors import ConfigurationError, DatabaseUnavailableError
-from pgdrain.local import LocalPostgres, find_binaries
+from pgdrain.local import LocalPostgres, find_binaries, unprivileged
 from tests.support.servers import PgBouncer, Proxy, local_postgres
 
 
@@ -59,7 +59,7 @@ async def test_a_second_user_of_the_folder_is_refused_and_harms_nothing(server):
 
 async def test_a_stale_pid_file_is_ignored_even_when_its_pid_is_in_use(server):
     server.stop()
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, **unprivileged()) as bystander:
         (server.data_dir / "cluster/postmaster.pid").write_text(f"{bystander.pid}\n")
         server.start()
         assert bystander.poll() is None
@@ -95,6 +95,13 @@ async def test_data_is_opened_by_the_version_that_made_it(tmp_path):
         LocalPostgres(tmp_path, binaries=18).start()
     with LocalPostgres(tmp_path) as server:
         assert (await query(server.url, "SHOW server_version")).startswith("16.")
+
+
+def test_a_file_given_as_the_folder_is_refused_and_kept(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(ConfigurationError, match="Choose another data folder"):
+        LocalPostgres(tmp_path / "notes").start()
+    assert (tmp_path / "notes").read_text() == "mine"
 
 
 def test_missing_programs_are_reported_with_the_remedy(tmp_path):

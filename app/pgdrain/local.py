@@ -69,7 +69,7 @@ class LocalPostgres:
         self._binaries = binaries
         self._settings = {**({} if durable else _THROWAWAY), **(settings or {})}
         self._password = ""
-        self._server: subprocess.Popen[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | None = None
         self._held = ExitStack()
 
     @property
@@ -88,14 +88,18 @@ class LocalPostgres:
         """Create the data if it is new, and return once the server takes connections."""
         try:
             self._start()
-        except BaseException:
+        except BaseException as error:
             self.stop()
+            if isinstance(error, PermissionError | NotADirectoryError):
+                raise ConfigurationError(
+                    f"Cannot use {error.filename}: {error.strerror}. Choose another data folder."
+                ) from None
             raise
 
     def stop(self, *, crash: bool = False) -> None:
         """Stop the server. With `crash` it writes no checkpoint, and recovers when it starts."""
         with self._held:
-            server, self._server = self._server, None
+            server, self._process = self._process, None
             if server is not None:
                 server.send_signal(signal.SIGQUIT if crash else signal.SIGINT)
                 server.wait()
@@ -106,9 +110,11 @@ class LocalPostgres:
         self.start()
 
     def _start(self) -> None:
-        if self._server is not None:
+        if self._process is not None:
             return
-        self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            self.data_dir.mkdir(mode=0o700, parents=True)
+            (self.data_dir / ".gitignore").write_text("*\n")
         if not _try_lock(self._open(self.data_dir)):
             raise ConfigurationError(
                 f"Another process is using the database in {self.data_dir}. "
@@ -138,7 +144,7 @@ class LocalPostgres:
         }
         options = [f"--{name}={value}" for name, value in settings.items()]
         server = self._spawn(folder / "postgres", self._cluster, cluster, options, account)
-        self._server = server
+        self._process = server
 
         def ready() -> bool:
             if server.poll() is not None:
@@ -175,7 +181,10 @@ class LocalPostgres:
             options = ["-U", "postgres", "--auth=scram-sha-256", f"--pwfile={password.name}"]
             options += ["--encoding=UTF8", "--locale=C"]
             options += ["--no-sync"] if self._settings.get("fsync") == "off" else []
-            if self._spawn(folder / "initdb", draft, self._open(draft), options, account).wait():
+            self._process = self._spawn(
+                folder / "initdb", draft, self._open(draft), options, account
+            )
+            if self._process.wait():
                 raise self._failure("create its data")
         draft.rename(self._cluster)
 
@@ -212,7 +221,7 @@ class LocalPostgres:
         return path.read_text()
 
     def _open(self, folder: Path) -> int:
-        handle = os.open(folder, os.O_RDONLY)
+        handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         self._held.callback(os.close, handle)
         return handle
 
@@ -224,7 +233,7 @@ class LocalPostgres:
             time.sleep(0.02)
 
     def _failure(self, action: str) -> DatabaseUnavailableError:
-        causes = re.findall(r"(?:FATAL|error): +(.*)", self.log_file.read_text(errors="replace"))
+        causes = re.findall(r"(?:FATAL|initdb): +(.*)", self.log_file.read_text(errors="replace"))
         cause = f": {causes[0]}" if causes else ""
         return DatabaseUnavailableError(f"PostgreSQL did not {action}{cause}. See {self.log_file}.")
 

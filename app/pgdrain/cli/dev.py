@@ -3,6 +3,7 @@
 import hmac
 import inspect
 import os
+import signal
 import socket
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import replace
@@ -58,6 +59,8 @@ def dev(
     if service is None:
         service, setup = "guestcraft:service", setup or "guestcraft.demo:setup"
     settings = prepare(port=port, poll=poll, tracebacks=True)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # closing the terminal stops it all too
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     with (
         listen("127.0.0.1", settings.port) as listener,
         LocalPostgres(data_dir, binaries=postgres) as database,

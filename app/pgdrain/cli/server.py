@@ -1,7 +1,6 @@
 """Runs the HTTP app under uvicorn, so that a signal stops the worker first and gracefully."""
 
 import asyncio
-import os
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Iterator
@@ -28,7 +27,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 def interrupt_on_signals() -> None:
     """Make SIGTERM unwind the stack as Ctrl-C does. A container's first process ignores it."""
-    signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
