@@ -4,7 +4,6 @@ import asyncpg
 import pytest
 
 from pgdrain import ClaimLostError, ConfigurationError, SystemJob, enqueue
-from tests.conftest import administer
 from tests.support.queue import define, eventually, nothing, seconds
 
 Job, System = define(), define("test.system", base=SystemJob)
@@ -174,11 +173,32 @@ async def test_a_running_worker_stops_claiming_when_a_policy_appears_that_it_byp
     await direct.reaches(job_id, "completed")
 
 
-async def test_a_stricter_default_isolation_is_refused(direct):
-    service = await direct.register({Job: nothing})
-    await administer(
-        direct.owner_url,
-        f"alter database {direct.name} set default_transaction_isolation = 'repeatable read'",
+async def test_handlers_keep_a_stricter_default_isolation(direct):
+    seen = []
+
+    async def handle(job, ctx):
+        async with ctx.transaction(complete=True) as conn:
+            seen.append(await conn.fetchval("show transaction_isolation"))
+
+    service = await direct.register({Job: handle})
+    await direct.owner.execute(
+        f"alter database {direct.name} set default_transaction_isolation = 'repeatable read'"
     )
-    with pytest.raises(ConfigurationError, match="read committed"):
-        await direct.drain(service)
+    await direct.add(Job())
+
+    assert ((await direct.drain(service)).completed, seen) == (1, ["repeatable read"])
+
+
+async def test_a_table_that_changes_under_a_prepared_statement_costs_one_retry(direct):
+    await direct.owner.execute(NOTES)
+
+    async def handle(job, ctx):
+        for change in ("select", "alter table note add if not exists extra int"):
+            await direct.owner.execute(change)
+            async with ctx.transaction() as conn:
+                await conn.fetch("select * from note")
+
+    service = await direct.register({Job: handle})
+    await direct.add(Job())
+
+    assert (await direct.drain(service)).retried == 1

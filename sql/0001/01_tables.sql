@@ -55,7 +55,7 @@ create table pgdrain.job (
     claim bigint,                       -- the fencing token, while it runs
     cancelled boolean,                  -- asked to stop while it runs
     settled_at timestamptz,             -- when its last attempt ended
-    twin bigint,                        -- its payload's hash, while a run may absorb it
+    twin bigint,                        -- its payload's hash, while it could be absorbed
     merged bigint[],                    -- the jobs that it absorbed
     scheduled_for timestamptz,
     trace text,                         -- the enqueue's W3C traceparent

@@ -101,7 +101,8 @@ begin
         from pgdrain.job
         where job.id = any (run_ids) and (
             select true from pgdrain.job as other
-            where other.twin = jsonb_hash_extended(job.payload::jsonb, kind_id) limit 1)
+            where other.twin = coalesce(job.twin, jsonb_hash_extended(job.payload::jsonb, kind_id))
+              and other.claim is null limit 1)
     loop
         with gone as (
             delete from pgdrain.job where ctid = any (array(

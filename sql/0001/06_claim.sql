@@ -56,9 +56,9 @@ begin
     if picked.ids is null then
         return;
     end if;
+    now := clock_timestamp();
     admitted := case when settings.limited then pgdrain.admit(kind_id, picked.ids) else picked.ids end;
 
-    now := clock_timestamp();
     insert into pgdrain.claim (kind, claimed_at, expires_at, beat_by, job_ids)
     select kind_id, now, now + make_interval(secs => (request -> 'lease')::float8),
         now + make_interval(secs => (request ->> 'heartbeat')::float8), admitted
@@ -66,7 +66,7 @@ begin
     returning id into claim_id;
 
     with taken as (
-        update pgdrain.job set claim = claim_id, twin = null
+        update pgdrain.job set claim = claim_id
         from unnest(picked.lane_numbers, picked.tids, picked.ids) as entry (lane, tid, id)
         where job.ctid = entry.tid and (not settings.limited or entry.id = any (admitted))
         returning entry.lane, job.id, job.run_at, job.payload,
@@ -135,6 +135,11 @@ begin
     -- After a failover, an idle worker would otherwise poll the old primary for ever.
     if current_setting('transaction_read_only')::boolean then
         raise read_only_sql_transaction;
+    end if;
+    -- Slots are counted after a lock is taken, which an earlier snapshot would defeat. On this
+    -- error the worker starts to ask for read committed.
+    if current_setting('transaction_isolation') <> 'read committed' then
+        raise invalid_transaction_state using message = 'pgdrain needs read committed.';
     end if;
     -- Before any policy is read: change_policy() relies on it.
     lock table pgdrain.claim in row exclusive mode;

@@ -109,7 +109,7 @@ begin
     return json_build_object(
         'kinds', stored,
         'seen', exists (select from pgdrain.declaration where fingerprint = service_fingerprint),
-        'isolation', current_setting('transaction_isolation'),
+        'pid', pg_backend_pid(),
         'role', role_name,
         'role_usable', exists (
             select from pg_roles where rolname = role_name and pg_has_role(session_user, oid,

@@ -14,6 +14,7 @@ from pgdrain.storage.url import parse_url
 
 # Connection faults, exhausted resources, shutdowns, and the old primary after a failover.
 UNAVAILABLE_STATES = ("08", "53", "57P", "25006", "25P03")
+_NEEDS_READ_COMMITTED = "25000"
 
 
 def schema_error(sqlstate: str | None) -> SchemaError | None:
@@ -34,16 +35,16 @@ def schema_error(sqlstate: str | None) -> SchemaError | None:
 
 class PooledConnection(Connection):
     generation = 0
-    _suffix = ""
+    _next: tuple[str, float] | None = None
 
-    def send_with_next(self, statements: str) -> None:
+    def send_with_next(self, statements: str, timeout: float) -> None:
         """Append statements to the next `execute`. Sent with BEGIN, they cost no round trip."""
-        self._suffix = statements
+        self._next = statements, timeout
 
     if not TYPE_CHECKING:
 
         async def execute(self, query, *args, timeout=None):
-            suffix, self._suffix = self._suffix, ""
+            (suffix, timeout), self._next = self._next or ("", timeout), None
             status = await super().execute(query + suffix, *args, timeout=timeout)
             if status == "ROLLBACK" and query.startswith("COMMIT"):
                 raise asyncpg.InFailedSQLTransactionError(
@@ -61,7 +62,11 @@ class Database:
         self._size = size
         self._pool: asyncpg.Pool[asyncpg.Record] | None = None
         self._generation = 0
+        self._stricter = False  # the database's default isolation is not read committed
         self.timeout = timeout
+        self.announced_pid = 0
+        self.direct = False
+        """No pooler stands in between, so new connections may keep prepared statements."""
 
     async def connect(self, *_: object, **__: object) -> PooledConnection:
         """A new connection, outside the pool."""
@@ -69,13 +74,16 @@ class Database:
         try:
             # A pooler may give each transaction another server, where a named statement is unknown.
             connection = await asyncpg.connect(
-                **arguments, statement_cache_size=0, connection_class=PooledConnection
+                **arguments,
+                statement_cache_size=100 if self.direct else 0,
+                connection_class=PooledConnection,
             )
         except asyncpg.ClientConfigurationError as error:
             raise ConfigurationError(f"The database URL cannot be used: {error}") from None
         except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
             raise self.unavailable(str(error) or "no answer in time") from None
         connection.generation = self._generation
+        self.announced_pid = connection.get_server_pid()
         return connection
 
     @asynccontextmanager
@@ -97,7 +105,7 @@ class Database:
         try:
             async with asyncio.timeout(self.timeout), self.connection() as connection:
                 try:
-                    return await connection.fetch(statement, *arguments)
+                    return await self._fetch(connection, statement, arguments)
                 except BaseException:
                     # Releasing could wait for ever on a dead network, and a statement that failed
                     # before it was sent keeps a pooler's server connection pinned.
@@ -131,6 +139,23 @@ class Database:
         pool, self._pool = self._pool, None
         if pool is not None:
             pool.terminate()
+
+    async def _fetch(
+        self, connection: PooledConnection, statement: str, arguments: tuple[object, ...]
+    ) -> list[asyncpg.Record]:
+        if not self._stricter:
+            try:
+                return await connection.fetch(statement, *arguments)
+            except asyncpg.PostgresError as error:
+                if error.sqlstate != _NEEDS_READ_COMMITTED:
+                    raise
+                self._stricter = True
+        # The limit frees the locks of a client that freezes before it commits.
+        limit = f"set local idle_in_transaction_session_timeout = {int(self.timeout * 1000)}"
+        await connection.execute(f"begin isolation level read committed; {limit}")
+        rows = await connection.fetch(statement, *arguments)
+        await connection.execute("commit")
+        return rows
 
     async def _open(self) -> "asyncpg.Pool[asyncpg.Record]":
         # With no connection to make, this does not suspend, so two callers cannot both get here.

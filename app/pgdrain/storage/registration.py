@@ -71,11 +71,6 @@ async def greet(
             f"The pgdrain schema has version {greeting}, and this code needs {REVISION}: run the "
             "migration step, or upgrade pgdrain if the schema is newer."
         )
-    if greeting["isolation"] != "read committed":
-        raise ConfigurationError(
-            "Claims need read committed transactions. Run: ALTER ROLE <the worker's role> SET "
-            "default_transaction_isolation = 'read committed'."
-        )
     if assumed and not greeting["role_usable"]:
         raise ConfigurationError(
             f"The worker cannot act as handler_role {role}. Create that role, and grant it to "
@@ -88,6 +83,8 @@ async def greet(
             "or set handler_role= to one. For an owner, ALTER TABLE ... ENABLE ROW LEVEL SECURITY, "
             "FORCE ROW LEVEL SECURITY also works."
         )
+    # A pooler announces a process id of its own making, since no server process stays ours.
+    database.direct |= greeting["pid"] == database.announced_pid
     if not greeting["seen"]:
         await database.fetch("select pgdrain.register($1, false)", declarations.document)
         return await greet(database, declarations, role, assumed=assumed)

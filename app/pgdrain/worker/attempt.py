@@ -12,7 +12,7 @@ from pgdrain.declare.job import Job
 from pgdrain.logs import logger
 from pgdrain.storage.exchange import Outcome
 from pgdrain.worker.kinds import Kind
-from pgdrain.worker.outcomes import location_of, outcome_of
+from pgdrain.worker.outcomes import UNEXPECTED, location_of, outcome_of
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -109,4 +109,4 @@ class Attempt(Context[Any, Any]):
         try:
             return outcome_of(error, kind.retry_on, kind.package)
         except Exception:  # an exception's own attributes can raise
-            return Outcome("failed", "jobs.unexpected_failure")
+            return UNEXPECTED

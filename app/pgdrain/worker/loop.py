@@ -6,6 +6,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from time import monotonic
 
+from pgdrain.errors import DatabaseUnavailableError
 from pgdrain.storage.database import Database
 from pgdrain.storage.exchange import Reply, Request, Taken, exchange
 from pgdrain.worker.attempt import Attempt, Claim
@@ -19,6 +20,7 @@ from pgdrain.worker.settlements import Parcel, Settlements
 from pgdrain.worker.transactions import Transactions
 
 _START_WITHIN = 0.25
+_GATHER = 0.01
 # A second exchange is worth its cost only for a claim at least this large.
 _OVERLAP_FROM = 200
 
@@ -57,6 +59,7 @@ class Loop:
         self._timer: asyncio.Handle | None = None
         self._poked = self._ended = False
         self._looked_at = self._watched_at = self._retry_at = self._resettle_at = 0.0
+        self._gather_until = 0.0
         self._failures = self._finished = 0
 
     def poke(self) -> None:
@@ -97,7 +100,13 @@ class Loop:
             if now >= self._retry_at:
                 self._send(now, watch_at <= now)
             self._stepped()
-            times = [self._watch_at(now), self._retry_at, self._resettle_at, planner.next_look(now)]
+            times = [
+                self._watch_at(now),
+                self._retry_at,
+                self._resettle_at,
+                self._gather_until,
+                planner.next_look(now),
+            ]
             times += [runners.queue[0].claim.start_by] if runners.queue else []
             wake_at = min(wake_at, *(time for time in times if time > now), math.inf)
             if watch_at <= now:
@@ -132,6 +141,11 @@ class Loop:
         overlap = ready and wanted >= max(_OVERLAP_FROM, planner.ahead // 3)
         if self.exchanges and not (watch or overlap):
             return
+        # An exchange costs as much as fifty jobs. While most slots are busy, let a few gather.
+        slots = self._options.concurrency
+        busy = planner.held > slots / 2 and wanted < (slots + planner.ahead) / 4
+        if busy and now < self._gather_until and not watch:
+            return
 
         alone = not self.exchanges and not planner.held
         request = Request()
@@ -153,6 +167,9 @@ class Loop:
             parcel = settlements.pack(request)
             work = self._exchange(request, parcel, watched, alone and not request.takes)
             self.exchanges.add(self._event_loop.create_task(work))
+            self._gather_until = now + (_GATHER if request.takes else 0)
+            if request.survey is not None:
+                self.poke()
 
     async def _exchange(
         self, request: Request, parcel: Parcel, watched: dict[Claim, list[Attempt]], alone: bool
@@ -161,6 +178,8 @@ class Loop:
         try:
             reply = await exchange(self._database, request)
         except Exception as error:
+            if isinstance(error, DatabaseUnavailableError):
+                self._transactions.database.expire()
             self.settlements.put_back(parcel)
             self.planner.learn(request, None, monotonic())
             self.fault, self.quiet_at = error, None

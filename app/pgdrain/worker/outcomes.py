@@ -17,6 +17,7 @@ TIMED_OUT = Outcome("failed", "jobs.timed_out", retryable=True)
 HEARTBEAT_LOST = Outcome("failed", "jobs.heartbeat_lost", retryable=True)
 INTERRUPTED = Outcome("interrupted", "jobs.interrupted", retryable=True)
 RETURNED = Outcome("returned")
+UNEXPECTED = Outcome("failed", "jobs.unexpected_failure")
 
 # Classes by name, so that none of these libraries has to be installed or imported.
 _TRANSIENT = {
@@ -26,6 +27,8 @@ _TRANSIENT = {
     *("httpx.ProxyError", "aiohttp.ClientConnectionError", "psycopg_pool.PoolTimeout"),
     *("sqlalchemy.TimeoutError", "sqlalchemy.DisconnectionError"),
 }
+# A migration changed a table under a prepared statement, which asyncpg has now forgotten.
+_STALE_STATEMENT = {"asyncpg.InvalidCachedStatementError", "asyncpg.OutdatedSchemaCacheError"}
 # Also serialization failures, deadlocks, and lock and statement timeouts.
 _TRANSIENT_STATES = (*UNAVAILABLE_STATES, "40001", "40003", "40P01", "55P03", "57014", "25P04")
 _UNREACHABLE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
@@ -99,6 +102,8 @@ def _is_users(frame: FrameType, package: str) -> bool:
 def _is_transient(error: BaseException) -> bool:
     classes = _classes(error)
     state = getattr(error, "sqlstate", None)
+    if classes & _STALE_STATEMENT:
+        return True
     if isinstance(state, str):
         return state.startswith(_TRANSIENT_STATES)
     if "asyncpg.InterfaceError" in classes:

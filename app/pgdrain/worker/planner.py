@@ -15,6 +15,7 @@ DRAIN_MARGIN = 1.0
 _AHEAD = 0.03  # claim ahead what will start within this many seconds at the measured pace
 _LARGEST_CLAIM = 1500
 _QUICKEST_POLL = 0.01
+_SLOW_SURVEY = 0.005
 _LONG_TIMEOUT = 60.0
 
 
@@ -57,7 +58,7 @@ class Planner:
         """How many jobs to ask for, and the kinds that are known to have some."""
         if now < self._rest_until:
             return 0, []
-        fresh = now - self._surveyed_at < 0.05 + self._survey_interval
+        fresh = now - self._surveyed_at < 0.05 + self._survey_interval + 3 * self._survey_cost
         ready = self._ready(now) if fresh else []
         # While a slow or limited kind waits, jobs claimed ahead would take every slot before it.
         ahead = self.ahead if all(kind.claims_ahead for kind in ready) else 0
@@ -69,18 +70,21 @@ class Planner:
         """Add takes and a survey to a request, as far as they are called for."""
         if wanted <= 0 or self.horizon < now:
             return
-        if ready:
+        # A slow survey travels alone, while claims go on over the other connection.
+        apart = self._survey_cost > _SLOW_SURVEY and self._options.own_connections > 1
+        if ready and not (apart and self._survey_due(now, ready, settling)):
             kinds = {kind.line: kind for kind in ready}
             rooms = {kind.line: self._room(kind) for kind in ready}
-            for line, share in list(shares(rooms, min(wanted, _LARGEST_CLAIM))):
+            # Turns are one job long, and longer only where that is a matter of milliseconds.
+            ahead = self.ahead if all(kind.claims_ahead for kind in ready) else 0
+            for line, share in list(shares(rooms, min(wanted, _LARGEST_CLAIM), ahead // 4)):
                 kind = kinds[line]
-                # Turns are one job long, and longer only where that is a matter of milliseconds.
-                lanes = line.take(share, 1 + self.ahead // 32 if kind.claims_ahead else 1)
+                lanes = line.take(share, 1 + ahead // 32)
                 line.held += sum(quota for _, quota in lanes)
                 lease = kind.timeout + self.lease_margin
                 request.takes.append(Take(kind.id, kind.policy, lanes, lease, kind.heartbeat))
 
-        if not self._surveying and self._survey_due(now, ready, settling):
+        if self._survey_due(now, ready, settling):
             self._surveying = True
             request.survey = [(k.id, k.policy, dict(k.line.turn)) for k in self.kinds.values()]
             jobs = self._options.concurrency + self.ahead
@@ -144,10 +148,12 @@ class Planner:
 
     @property
     def _survey_interval(self) -> float:
-        """Surveys get a tenth of the time: often when they are cheap, as they usually are."""
-        return min(10 * self._survey_cost, 1.0)
+        """Surveys get a twentieth of the time: often when they are cheap, as they usually are."""
+        return min(20 * self._survey_cost, self._options.poll_interval)
 
     def _survey_due(self, now: float, ready: list[Kind], settling: bool) -> bool:
+        if self._surveying:
+            return False
         age = now - self._surveyed_at
         if not ready:
             return now >= self.poll_at or (settling and age > 3 * self._survey_cost)

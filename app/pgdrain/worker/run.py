@@ -43,7 +43,7 @@ class Run:
         tasks: set[asyncio.Task[None]],
     ) -> None:
         self.shifts: list[Shift] = []
-        self.opened = self.closing = False
+        self.opened = self.closing = self._saved = False
         self.passing = False
         """Passes were asked for, or are under way."""
         self.passed_at = -math.inf
@@ -99,14 +99,12 @@ class Run:
         self._grace_until = min(self._grace_until, grace_until)
         self._close_by = min(self._close_by, by)
         self._aim()
-        try:
-            if self.opened:
-                await asyncio.wait([self.task], timeout=max(by - monotonic(), 0))
-            saved = not self.loop.exchanges and not self.loop.settlements
-        finally:
-            self.task.cancel()
-        await asyncio.wait([self.task], timeout=0.05)
-        return saved
+        # On a timer, so that the run winds down in good order even if this call is cancelled.
+        left = max(by - monotonic(), 0) if self.opened else 0
+        cutoff = asyncio.get_running_loop().call_later(left, self.task.cancel)
+        self.task.add_done_callback(lambda _: cutoff.cancel())
+        await asyncio.wait([self.task], timeout=left + 0.05)
+        return self._saved or not self.opened
 
     async def _live(self) -> None:
         helpers: list[asyncio.Task[None]] = []
@@ -129,6 +127,7 @@ class Run:
                     task.cancel()
                 for attempt in self.loop.runners.running:
                     attempt.stop(INTERRUPTED)
+                    attempt.ended = True
                 self.database.close()
                 self._transactions.database.close()
                 await asyncio.gather(*tasks, return_exceptions=True)
@@ -145,7 +144,7 @@ class Run:
         for attempt in runners.running:
             runners.abandon(attempt)
 
-        await self.until(
+        self._saved = await self.until(
             lambda: not (loop.exchanges or loop.settlements or runners.queue), self._close_by
         )
         kinds = loop.planner.kinds.values()
@@ -158,6 +157,7 @@ class Run:
             role = await self._transactions.handler_role()
         assumed = role is not None and self._service.unit_of_work is None
         stored = await greet(self.database, self._declarations, role, assumed=assumed)
+        self._transactions.database.direct = self.database.direct
         self._greeted_at = monotonic()
         kinds = self.loop.planner.kinds
         for entry in stored:

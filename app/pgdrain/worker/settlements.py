@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pgdrain.storage.exchange import Outcome, Reply, Request
 from pgdrain.worker.attempt import Attempt, Claim
+from pgdrain.worker.outcomes import UNEXPECTED
 from pgdrain.worker.reporting import ErrorEvent, Reporter
 
 _MOST_ENDED = 1000
@@ -58,15 +59,12 @@ class Settlements:
     ) -> None:
         if not self._reporter.tracebacks:
             error = None
-        kind = attempt.claim.kind
         if attempt.committed:
-            kind.observe(seconds)
-            self._reporter.count(kind.id, "completed", seconds=seconds, longest=seconds)
-            self._settled(attempt.claim, 1)
             if outcome is not None and outcome.code is not None:
-                self._reporter.failure(
-                    _event(attempt, outcome, False), "failed after completing", error
-                )
+                event = _event(attempt, outcome, False)
+                self._reporter.failure(event, "failed after completing", error)
+            # The database has the last word: a host's unit of work can roll back in silence.
+            self._ended.append(_Ended(attempt, outcome or UNEXPECTED, seconds, error))
         elif outcome is None:
             self.complete(attempt, seconds)
         else:
@@ -122,11 +120,12 @@ class Settlements:
                 self._ended.append(ended)
                 continue
             self._settled(attempt.claim, 1)
-            if result in ("returned", "stale"):
+            event = "completed" if result == "stale" and attempt.committed else result
+            if event in ("returned", "stale"):
                 continue
-            code = None if result == "cancelled" else outcome.code
+            code = None if event in ("completed", "cancelled") else outcome.code
             self._reporter.count(
-                attempt.claim.kind.id, result, code=code, seconds=took, longest=took
+                attempt.claim.kind.id, event, code=code, seconds=took, longest=took
             )
             if code is not None:
                 self._reporter.failure(_event(attempt, outcome, result == "dead"), result, error)

@@ -22,6 +22,7 @@ from pgdrain.worker.attempt import Attempt
 from pgdrain.worker.options import Options
 
 _ROLLBACK_WAIT = 0.5
+_COMPLETE = "select pgdrain.complete_now(cast($1 as bigint), cast($2 as bigint))"
 
 
 class Transactions:
@@ -84,8 +85,7 @@ class Transactions:
             attempt.completing = True
             if self._role is not None:
                 await _set_local(connection, {"role": "none"})
-            statement = f"select pgdrain.complete_now({attempt.claim.id}, {attempt.job_id})"
-            if await drivers.run(connection, statement, ()):
+            if await drivers.run(connection, _COMPLETE, (attempt.claim.id, attempt.job_id)):
                 return
         raise ClaimLostError(
             "The job was cancelled, timed out or is already settled, so this transaction was "
@@ -106,27 +106,35 @@ class Transactions:
 
     @asynccontextmanager
     async def _begin_own(self, scope: dict[str, str]) -> AsyncIterator[tuple[Any, Any]]:
-        async with self.database.connection() as connection:
-            transaction = connection.transaction()
-            try:
-                connection.send_with_next(
-                    "".join(
-                        f"set local {name} = {literal(value)};" for name, value in scope.items()
-                    )
-                )
-                await transaction.start()
-                yield connection, connection
-                await transaction.commit()
-            except BaseException as error:
-                lost = not is_open(connection)
-                if lost or str(getattr(error, "sqlstate", "")).startswith(UNAVAILABLE_STATES):
+        settings = "".join(f"set local {name} = {literal(value)};" for name, value in scope.items())
+        # An idle connection may have died unnoticed, which should not cost the job a retry.
+        for may_retry in (True, False):
+            async with self.database.connection() as connection:
+                transaction = connection.transaction()
+                try:
+                    connection.send_with_next(settings, self.database.timeout)
+                    await transaction.start()
+                    may_retry = False
+                    yield connection, connection
+                    await transaction.commit()
+                    return
+                except BaseException as error:
+                    state = str(getattr(error, "sqlstate", ""))
+                    silent = may_retry and isinstance(error, TimeoutError)
+                    if (
+                        is_open(connection)
+                        and not silent
+                        and not state.startswith(UNAVAILABLE_STATES)
+                    ):
+                        await _roll_back(connection, transaction)
+                        raise
                     discard(connection)
                     self.database.expire()
-                else:
-                    await _roll_back(connection, transaction)
-                if lost and isinstance(error, asyncpg.InterfaceError | asyncpg.InternalClientError):
-                    raise DatabaseUnavailableError("The connection was lost.") from error
-                raise
+                    if may_retry and isinstance(error, Exception):
+                        continue
+                    if isinstance(error, asyncpg.InterfaceError | asyncpg.InternalClientError):
+                        raise DatabaseUnavailableError("The connection was lost.") from error
+                    raise
 
 
 @asynccontextmanager
@@ -161,5 +169,7 @@ async def _roll_back(connection: Connection, transaction: Any) -> None:
 
 
 async def _set_local(connection: Any, settings: dict[str, str]) -> None:
+    if not settings:
+        return
     calls = (f"set_config('{name}', ${n}, true)" for n, name in enumerate(settings, 1))
     await drivers.run(connection, f"select {', '.join(calls)}", [*settings.values()])

@@ -93,13 +93,16 @@ class Line:
             self._depth = max(1, end // len(counts))
 
 
-def shares(rooms: dict[Line, int], jobs: int) -> Iterator[tuple[Line, int]]:
+def shares(rooms: dict[Line, int], jobs: int, least: int) -> Iterator[tuple[Line, int]]:
     """Split `jobs` among the lines of the highest priority, levelling what each of them holds.
 
     So a freed slot goes to the kind that has fewest, and a slow kind cannot keep them all.
+    Where shares would be smaller than `least`, those that have waited longest go first.
     """
     top = max(line.priority or 0 for line in rooms)
     lines = [line for line in rooms if line.priority == top]
+    if least > 1:
+        lines = sorted(lines, key=lambda line: line.served)[: max(jobs // least, 1)]
     lines.sort(key=lambda line: (line.held, line.served), reverse=True)
     held = sum(line.held for line in lines)
     for remaining, line in zip(range(len(lines), 0, -1), lines, strict=True):
