@@ -1,50 +1,56 @@
 -- What the app role calls. Each function runs in the caller's transaction and locks no shared row.
 
--- The one way in for new jobs. An unregistered name is returned, not raised, so that the caller's
--- transaction stays usable. The result is a JSON array of the ids in order, or that name.
+-- The one way in for new jobs. Each name comes with a JSON array of payloads. The result is a JSON
+-- array of the ids in order, or else the name that is not registered: raising would end the
+-- caller's transaction.
 create function pgdrain.add(
     names text[], payloads text[], delay interval, run_at timestamptz, priority integer,
-    trace text, scheduled_for timestamptz[] default null
+    trace text, scheduled_for timestamptz default null
 ) returns text
 language plpgsql
 set search_path = pg_catalog, pg_temp
 set plan_cache_mode = force_generic_plan
-set jit = off
 as $$
 declare
     now timestamptz := statement_timestamp();
     asked timestamptz := coalesce(add.run_at, now + add.delay);
-    result text;
+    settings record;
+    start timestamptz;
+    unknown text;
+    ids bigint[] := '{}';
 begin
-    if asked < now then
-        asked := now;                   -- a time in the past does not jump the queue
+    if cardinality(names) > 1 then
+        select unnest(names) into unknown except select name from pgdrain.kind;
+        if found then
+            return to_json(unknown);
+        end if;
     end if;
 
-    select to_json(entry.name) into result from unnest(names) as entry (name)
-    where entry.name not in (select kind.name from pgdrain.kind) limit 1;
-    if found then
-        return result;
-    end if;
+    for n in 1 .. cardinality(names) loop
+        select id, scoped, retry_limit, debounce, singleton into settings
+        from pgdrain.kind where name = names[n];
+        if not found then
+            return to_json(names[n]);
+        end if;
+        -- A time in the past does not jump the queue.
+        start := greatest(coalesce(asked, now + settings.debounce), now);
 
-    with added as (
-        insert into pgdrain.job (
-            kind, workspace, payload, priority, retry_limit, run_at, due, twin, scheduled_for, trace
+        with added as (
+            insert into pgdrain.job (
+                kind, workspace, payload, priority, retry_limit, run_at, due, twin, scheduled_for, trace
+            )
+            select settings.id, case when settings.scoped then payload ->> 'workspace_id' else '' end,
+                payload, add.priority, settings.retry_limit, start, start = now,
+                -- A job with a time of its own is not absorbed before that time.
+                case when settings.singleton and (asked > now) is not true
+                     then jsonb_hash_extended(payload::jsonb, settings.id) end,
+                add.scheduled_for, add.trace
+            from json_array_elements(payloads[n]::json) as entry (payload)
+            returning id
         )
-        select kind.id, case when kind.scoped then entry.payload ->> 'workspace_id' else '' end,
-            entry.payload, add.priority, kind.retry_limit, coalesce(asked, now + kind.debounce),
-            coalesce(asked, now + kind.debounce) <= now,
-            -- A job with a time of its own is not absorbed before that time.
-            case when kind.singleton and (asked > now) is not true
-                 then jsonb_hash_extended(entry.payload::jsonb, kind.id) end,
-            entry.occurrence, add.trace
-        from unnest(names, payloads::json[], add.scheduled_for)
-            with ordinality as entry (name, payload, occurrence, n)
-        join pgdrain.kind on kind.name = entry.name
-        order by entry.n
-        returning id
-    )
-    select to_json(coalesce(array_agg(id), '{}')) into result from added;
-    return result;
+        select ids || array_agg(id) into ids from added;
+    end loop;
+    return to_json(ids);
 end $$;
 
 -- For triggers and other languages. Workers check the payload in full before they run it.
@@ -95,7 +101,8 @@ begin
     if problem is not null then
         raise invalid_parameter_value using message = format('pgdrain.enqueue: %s.', problem);
     end if;
-    return pgdrain.add(array[name], array[payload::text], delay, run_at, priority, null)::json ->> 0;
+    return pgdrain.add(array[name], array[format('[%s]', payload)], delay, run_at, priority, null)
+        ::json ->> 0;
 end $$;
 
 -- Returns false for an unregistered name. An unchanged timetable keeps its next time.

@@ -150,9 +150,7 @@ as $$
 declare
     entry record;
     stored record;
-    names text[] := '{}';
-    payloads text[] := '{}';
-    occurrences timestamptz[] := '{}';
+    fired integer := 0;
 begin
     for entry in
         select * from json_to_recordset(advances) as entry (
@@ -168,13 +166,13 @@ begin
         set next_at = entry.following, planned = true, fired_at = coalesce(entry.occurrence, fired_at)
         where kind = entry.kind and key = entry.key and declared = entry.declared;
         if entry.occurrence is not null then
-            names := names || entry.name;
-            payloads := payloads || stored.payload::text;
-            occurrences := occurrences || entry.occurrence;
+            perform pgdrain.add(
+                array[entry.name], array[format('[%s]', stored.payload)], null, null, 0, null,
+                entry.occurrence);
+            fired := fired + 1;
         end if;
     end loop;
-    perform pgdrain.add(names, payloads, null, null, 0, null, occurrences);
-    return cardinality(names);
+    return fired;
 end $$;
 
 -- Adds a worker's totals, and notes whose turn comes next for a drain in another process.

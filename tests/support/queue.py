@@ -132,8 +132,8 @@ class Queue:
     async def fill(self, job, count, delay=None):
         """Enqueue many copies of a job, quickly."""
         await self.owner.execute(
-            "select pgdrain.add(array_fill($1::text, array[$3::int]), "
-            "array_fill($2::text, array[$3::int]), $4, null, 0, null)",
+            "select pgdrain.add(array[$1::text], "
+            "array[to_json(array_fill($2::json, array[$3::int]))::text], $4, null, 0, null)",
             *(job.spec.name, job.model_dump_json(), count, delay),
         )
 

@@ -11,7 +11,7 @@ from uuid import UUID
 from pgdrain.declare.job import Job
 from pgdrain.errors import ConfigurationError
 from pgdrain.storage.database import Database
-from pgdrain.storage.enqueue import ADD, add_arguments, added_ids, unregistered
+from pgdrain.storage.enqueue import ADD, Batch, unregistered
 from pgdrain.storage.records import DeadLetter, JobRecord, Page, Purged, from_row
 from pgdrain.storage.schema import query
 
@@ -59,10 +59,9 @@ class Client:
         priority: int = 0,
     ) -> list[int]:
         """Enqueue all of the jobs in one transaction of their own."""
-        ((result,),) = await self._database.fetch(
-            ADD, *add_arguments(jobs, delay, run_at, priority)
-        )
-        return added_ids(result)
+        batch = Batch(jobs, delay, run_at, priority)
+        ((result,),) = await self._database.fetch(ADD, *batch.arguments)
+        return batch.ids(result)
 
     async def job(self, job_id: int, *, workspace: Workspace | None = None) -> JobRecord | None:
         """Look a job up. With `workspace`, another workspace's job is not found."""

@@ -4,11 +4,14 @@
 checked before any SQL, so a refusal leaves the transaction usable.
 """
 
-import json
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
+from itertools import islice
+
+from pydantic_core import from_json
 
 from pgdrain.declare.job import Job, payload_of
 from pgdrain.errors import LONGEST_DELAY, EnqueueError
@@ -34,8 +37,8 @@ async def enqueue(
     priority: int = 0,
 ) -> int:
     """Enqueue a job and return its id. A commit makes it visible, and a rollback removes it."""
-    arguments = add_arguments([job], delay, run_at, priority)
-    return added_ids(await drivers.run(connection, ADD, arguments))[0]
+    batch = Batch([job], delay, run_at, priority)
+    return batch.ids(await drivers.run(connection, ADD, batch.arguments))[0]
 
 
 async def enqueue_many(
@@ -47,8 +50,8 @@ async def enqueue_many(
     priority: int = 0,
 ) -> list[int]:
     """Enqueue all of the jobs in one statement, or none, and return their ids in order."""
-    arguments = add_arguments(jobs, delay, run_at, priority)
-    return added_ids(await drivers.run(connection, ADD, arguments))
+    batch = Batch(jobs, delay, run_at, priority)
+    return batch.ids(await drivers.run(connection, ADD, batch.arguments))
 
 
 def enqueue_sync(
@@ -72,14 +75,47 @@ def enqueue_many_sync(
     priority: int = 0,
 ) -> list[int]:
     """`enqueue_many`, for a sync connection."""
-    arguments = add_arguments(jobs, delay, run_at, priority)
-    return added_ids(drivers.run_sync(connection, ADD, arguments))
+    batch = Batch(jobs, delay, run_at, priority)
+    return batch.ids(drivers.run_sync(connection, ADD, batch.arguments))
 
 
-def add_arguments(
-    jobs: Iterable[Job], delay: timedelta | None, run_at: datetime | None, priority: int
-) -> tuple[object, ...]:
-    """Check the jobs and options, and turn them into the arguments of `ADD`."""
+class Batch:
+    """Checked jobs and options, as the arguments of `ADD`. Jobs travel grouped by kind."""
+
+    def __init__(
+        self, jobs: Iterable[Job], delay: timedelta | None, run_at: datetime | None, priority: int
+    ) -> None:
+        options = _checked(delay, run_at, priority)
+        if isinstance(jobs, Job):
+            raise EnqueueError("enqueue_many takes a list of jobs. Use enqueue for one.")
+        self._jobs = list(islice(jobs, MOST_JOBS + 1))
+        if len(self._jobs) > MOST_JOBS:
+            raise EnqueueError(f"One call takes at most {MOST_JOBS:,} jobs. Enqueue them in parts.")
+
+        self._groups: defaultdict[type[Job], list[str]] = defaultdict(list)
+        for job in self._jobs:
+            self._groups[type(job)].append(payload_of(job))
+        names = [job_class.spec.name for job_class in self._groups]
+        payloads = [f"[{','.join(group)}]" for group in self._groups.values()]
+        self.arguments = (names, payloads, *options, _traceparent())
+
+    def ids(self, result: str) -> list[int]:
+        """Read the result of `ADD`, into the order in which the jobs were given."""
+        ids: list[int] | str = from_json(result)
+        if isinstance(ids, str):
+            raise unregistered(ids)
+        if notify := on_enqueue.get():
+            notify()
+        if len(self._groups) < 2:
+            return ids
+        rest = iter(ids)
+        of = {kind: iter(list(islice(rest, len(group)))) for kind, group in self._groups.items()}
+        return [next(of[type(job)]) for job in self._jobs]
+
+
+def _checked(
+    delay: timedelta | None, run_at: datetime | None, priority: int
+) -> tuple[timedelta | None, datetime | None, int]:
     if delay is not None and run_at is not None:
         raise EnqueueError("Pass delay or run_at, not both.")
     if delay is not None:
@@ -94,25 +130,7 @@ def add_arguments(
         run_at = max(run_at, datetime(2000, 1, 1, tzinfo=UTC))
     if not isinstance(priority, int) or not -32768 <= priority <= 32767:
         raise EnqueueError("priority must be a whole number from -32768 to 32767.")
-    if isinstance(jobs, Job):
-        raise EnqueueError("enqueue_many takes a list of jobs. Use enqueue for one.")
-    jobs = list(jobs)
-    if len(jobs) > MOST_JOBS:
-        raise EnqueueError(f"One call takes at most {MOST_JOBS:,} jobs. Enqueue them in parts.")
-
-    payloads = [payload_of(job) for job in jobs]
-    names = [job.spec.name for job in jobs]
-    return names, payloads, delay, run_at, int(priority), _traceparent()
-
-
-def added_ids(result: str) -> list[int]:
-    """Read the result of `ADD`."""
-    ids: list[int] | str = json.loads(result)
-    if isinstance(ids, str):
-        raise unregistered(ids)
-    if notify := on_enqueue.get():
-        notify()
-    return ids
+    return delay, run_at, int(priority)
 
 
 def unregistered(name: str) -> EnqueueError:
