@@ -9,12 +9,16 @@ from pgdrain.errors import DefinitionError
 class Catalog:
     """The kinds of job that a service runs. Catalogs combine with `+`."""
 
-    def __init__(self, jobs: Iterable[type[Job]]) -> None:
+    # Not type[Job]: to mypy, a list of job classes in a variable is a list of their metaclass.
+    def __init__(self, jobs: Iterable[type]) -> None:
+        if not isinstance(jobs, Iterable):
+            raise DefinitionError("A catalog takes a list of job classes: Catalog([...]).")
         self._jobs: dict[str, type[Job]] = {}
         for job in jobs:
             if not (isinstance(job, type) and issubclass(job, Job)):
+                given = job.__name__ if isinstance(job, type) else f"a {type(job).__name__} object"
                 raise DefinitionError(
-                    f"A catalog lists job classes, and was given a {type(job).__name__}."
+                    f"A catalog lists WorkspaceJob and SystemJob classes, and was given {given}."
                 )
             if not hasattr(job, "spec"):
                 raise DefinitionError(

@@ -1,6 +1,6 @@
 """Which types a payload field may have."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from enum import Enum
@@ -8,7 +8,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, ForwardRef, Literal, Union, get_args, get_origin
 from uuid import UUID
 
-from pydantic import AwareDatetime, PlainValidator, WrapValidator
+from pydantic import AwareDatetime
 from pydantic.fields import FieldInfo
 from pydantic_core import core_schema
 
@@ -20,6 +20,11 @@ MOST_ITEMS = 1000
 _ALLOWED = (
     "Use an id type (TypeId, Ulid, ExternalId, UUID), Literal, Enum, int, bool, date or datetime."
 )
+# With any of these, what is stored would not be what the type allows, or could not be read back.
+_OVERRIDES = {
+    *("BeforeValidator", "PlainValidator", "WrapValidator", "SkipValidation"),
+    *("PlainSerializer", "WrapSerializer"),
+}
 
 
 @dataclass(frozen=True)
@@ -48,11 +53,10 @@ def shape_of(label: str, annotation: Any, metadata: Iterable[object] = ()) -> Sh
             f"{label} has a type that is not defined yet. Define or import it above the job, "
             "outside `if TYPE_CHECKING`."
         )
-    if any(
-        isinstance(mark, PlainValidator | WrapValidator) or type(mark).__name__ == "SkipValidation"
-        for mark in marks
-    ):
-        raise DefinitionError(f"{label} replaces its type's check. Use an AfterValidator instead.")
+    if any(getattr(mark, "__name__", type(mark).__name__) in _OVERRIDES for mark in marks):
+        raise DefinitionError(
+            f"{label} changes how its type is read or written. Use an AfterValidator instead."
+        )
     if any(isinstance(mark, type) and issubclass(mark, Identifier) for mark in marks):
         raise DefinitionError(f'{label} needs its marker called, as in Ulid() or TypeId("ws").')
 
@@ -73,6 +77,7 @@ def shape_of(label: str, annotation: Any, metadata: Iterable[object] = ()) -> Sh
         if len(members) > 1:
             raise DefinitionError(f"{label} may be one of several types. Give each its own field.")
         return replace(shape_of(label, members[0], marks), is_id=False, nullable=True)
+    origin = origin or annotation
     if origin is tuple:
         return _tuple_shape(label, args, marks)
     if origin in (list, set, frozenset):
@@ -83,13 +88,13 @@ def shape_of(label: str, annotation: Any, metadata: Iterable[object] = ()) -> Sh
     if origin is Literal:
         return _closed_set(label, args)
     if isinstance(annotation, type) and issubclass(annotation, Enum):
-        return _closed_set(label, annotation)
+        return _closed_set(label, (member.value for member in annotation))
     if annotation in (UUID, int):
         return Shape(is_id=True, uuid=annotation is UUID)
     if annotation in (bool, date, datetime, AwareDatetime):
         return Shape()
     name = getattr(annotation, "__name__", annotation)
-    raise DefinitionError(f"{label} is a {name}, which a payload cannot hold. {_ALLOWED}")
+    raise DefinitionError(f"{label} has the type {name}, which payloads cannot hold. {_ALLOWED}")
 
 
 def _tuple_shape(label: str, args: tuple[Any, ...], marks: list[object]) -> Shape:
@@ -103,23 +108,38 @@ def _tuple_shape(label: str, args: tuple[Any, ...], marks: list[object]) -> Shap
     return Shape(uuid=all(item.uuid for item in items))
 
 
-def _closed_set(label: str, members: Iterable[object]) -> Shape:
-    values = [member.value if isinstance(member, Enum) else member for member in members]
+def _closed_set(label: str, choices: Iterable[object]) -> Shape:
+    values = list(choices)
     if not all(isinstance(value, str | int | NoneType) for value in values):
         raise DefinitionError(f"{label} has a choice that is not a string or an integer.")
     return Shape(nullable=None in values)
 
 
-def in_utc(schema: Any) -> Any:
+def in_utc(schema: Any, resolve: Callable[[Any], Any]) -> Any:
     """Make every datetime in a pydantic schema aware, and UTC, so that one instant is one key."""
     if isinstance(schema, list):
-        return [in_utc(item) for item in schema]
+        return [in_utc(item, resolve) for item in schema]
     if not isinstance(schema, dict):
         return schema
+    if schema.get("type") == "definition-ref":  # a type alias
+        target = {key: value for key, value in resolve(schema).items() if key != "ref"}
+        converted = in_utc(target, resolve)
+        return schema if converted == target else converted
     if schema.get("type") == "datetime":
         aware = {**schema, "tz_constraint": "aware"}
         reference = aware.pop("ref", None)
+        # Written in UTC too, since `model_copy` validates nothing.
+        writer = core_schema.plain_serializer_function_ser_schema(_utc)
         return core_schema.no_info_after_validator_function(
-            lambda value: value.astimezone(UTC), aware, ref=reference
+            _utc, aware, ref=reference, serialization=writer
         )
-    return {key: in_utc(value) for key, value in schema.items()}
+    return {key: in_utc(value, resolve) for key, value in schema.items()}
+
+
+def _utc(value: object) -> object:
+    if not isinstance(value, datetime) or value.utcoffset() is None:
+        return value
+    try:
+        return value.astimezone(UTC)
+    except OverflowError:
+        raise ValueError("out of range") from None

@@ -1,15 +1,23 @@
 """Jobs: frozen pydantic models that hold identifiers only."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError
-from pydantic_core import CoreSchema
+from pydantic_core import CoreSchema, core_schema
 
 from pgdrain.declare.fields import Shape, in_utc, shape_of
+from pgdrain.declare.ids import Identifier
 from pgdrain.declare.spec import Spec
 from pgdrain.errors import DefinitionError, PayloadError
 
 LARGEST_PAYLOAD = 65_536
+
+# Pydantic's own messages that quote nothing of the input. A validator's message might.
+_PLAIN_ERRORS = {
+    name
+    for name in get_args(core_schema.ErrorType)
+    if name not in ("value_error", "assertion_error") and "parsing" not in name
+}
 
 
 class Job(BaseModel):
@@ -38,11 +46,16 @@ class Job(BaseModel):
 
         __init__.__pydantic_base_init__ = True  # validating JSON need not call it
 
+        def __setattr__(self, name: str, value: object) -> None:
+            if not name.startswith("_"):  # pydantic's own refusal would quote the value
+                raise PayloadError(f"{type(self).__name__} is frozen. Make a new job instead.")
+            super().__setattr__(name, value)
+
     @classmethod
     def __get_pydantic_core_schema__(
         cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /
     ) -> CoreSchema:
-        schema: CoreSchema = in_utc(handler(source))
+        schema: CoreSchema = in_utc(handler(source), handler.resolve_ref_schema)
         return schema
 
     @classmethod
@@ -76,9 +89,10 @@ def payload_of(job: Job) -> str:
     """A job's JSON, checked again because `model_copy` and `model_construct` check nothing."""
     cls = type(job)
     if not isinstance(job, Job) or not hasattr(cls, "spec"):
+        given = f"the class {job.__name__}" if isinstance(job, type) else f"a {cls.__name__}"
         raise PayloadError(
-            f"Expected a job, and got a {cls.__name__}. Pass an instance of a WorkspaceJob or "
-            "SystemJob class that has a spec."
+            f"Expected a job, and got {given}. Pass an instance of a WorkspaceJob or SystemJob "
+            "class that has a spec."
         )
     try:
         payload = cls.__pydantic_serializer__.to_json(job, warnings=False)
@@ -88,12 +102,15 @@ def payload_of(job: Job) -> str:
     except ValueError:
         problem = f"{cls.__name__} holds a value that its fields do not allow."
     else:
-        if job.__dict__.keys() != checked.__dict__.keys():
-            problem = f"{cls.__name__} has a key that it does not declare."
-        elif len(payload) > LARGEST_PAYLOAD:
+        if len(payload) > LARGEST_PAYLOAD:
             problem = f"{cls.__name__} is over 64 KiB. Store the list and pass its id."
-        else:
+        elif job.__dict__ == checked.__dict__:
             return payload.decode()
+        elif job.__dict__.keys() <= checked.__dict__.keys():
+            # Keys and workspaces are compared as text, so a value is stored in one spelling.
+            return cls.__pydantic_serializer__.to_json(checked).decode()
+        else:
+            problem = f"{cls.__name__} has a key that it does not declare."
     raise PayloadError(problem)
 
 
@@ -107,6 +124,14 @@ def shapes(cls: type[Job]) -> dict[str, Shape]:
         raise DefinitionError(
             f"{cls.__name__} must refuse unknown keys and keep its field names. Remove `extra` "
             "and `alias_generator` from its model_config."
+        )
+    hooks = cls.__pydantic_decorators__
+    validators = hooks.field_validators | hooks.model_validators
+    early = [name for name, hook in validators.items() if hook.info.mode != "after"]
+    for name in (*early, *hooks.field_serializers, *hooks.model_serializers):
+        raise DefinitionError(
+            f"{cls.__name__}.{name} changes how the payload is read or written. A job may have "
+            'validators with mode="after" only.'
         )
     result = {}
     for name, field in cls.model_fields.items():
@@ -175,12 +200,14 @@ def _explain(cls: type[Job], error: ValidationError) -> str:
         field = item["loc"][0] if item["loc"] else None
         if item["type"] == "extra_forbidden":
             problems.append(f"it has an unknown key (its fields: {', '.join(cls.model_fields)})")
+        elif item["type"] in ("json_invalid", "model_type"):
+            problems.append("it is not a JSON object")
         elif field not in cls.model_fields:
             problems.append("it fails its own check")
         elif item["type"] == "string_pattern_mismatch":
-            marks = cls.model_fields[str(field)].metadata
+            marks = [m for m in cls.model_fields[str(field)].metadata if isinstance(m, Identifier)]
             problems.append(f"{field} is not {f'a {marks[-1]}' if marks else 'the id it declares'}")
-        elif item["type"] in ("value_error", "assertion_error") or "parsing" in item["type"]:
+        elif item["type"] not in _PLAIN_ERRORS:
             problems.append(f"{field} fails its check")
         else:
             problems.append(f"{field}: {item['msg'].removeprefix('Input ')}")

@@ -23,6 +23,10 @@ class Schedule:
         label = f"The schedule of {self.job.spec.name}"
         if not (isinstance(self.key, str) and 0 < len(self.key) <= 255 and self.key.isprintable()):
             raise DefinitionError(f"{label} needs a key that is a string of 1 to 255 characters.")
+        if not (isinstance(self.cron, str) and isinstance(self.time_zone, str)):
+            raise DefinitionError(
+                f'{label} takes strings, as in cron="0 3 * * *", time_zone="Europe/Rome".'
+            )
         object.__setattr__(self, "cron", " ".join(self.cron.split()))
         object.__setattr__(self, "time_zone", self.time_zone.strip())
         try:

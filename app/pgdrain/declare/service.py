@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from typing_extensions import TypeVar
 
@@ -26,6 +26,15 @@ Middleware: TypeAlias = Callable[
 """Wraps every attempt, and awaits its last argument to run the handler."""
 
 
+class _List(Protocol):
+    """Admits handlers kept in a variable, whose types mypy has already merged into `function`.
+
+    It says nothing of the items, so a list written in the call is still checked one by one.
+    """
+
+    def reverse(self) -> None: ...
+
+
 class Service:
     """Everything that a worker runs. It holds no connection and reads no environment.
 
@@ -37,7 +46,7 @@ class Service:
         self,
         catalog: Catalog,
         *,
-        handlers: Iterable[Handler[Transaction, Resources]],
+        handlers: Iterable[Handler[Transaction, Resources]] | _List,
         schedules: Iterable[Schedule] = (),
         unit_of_work: Callable[[], AbstractAsyncContextManager[Transaction]] | None = None,
         resources: Callable[[], AbstractAsyncContextManager[Resources]] | None = None,
@@ -51,6 +60,12 @@ class Service:
                     f"{option} must be a function that returns an async context manager. "
                     "Pass it without calling it."
                 )
+            if inspect.isasyncgenfunction(given):
+                raise DefinitionError(f"{option} is a generator. Add @asynccontextmanager to it.")
+        if not isinstance(handlers, Iterable) or not isinstance(schedules, Iterable):
+            raise DefinitionError("handlers and schedules are lists: handlers=[...].")
+        if middleware is not None and not callable(middleware):
+            raise DefinitionError("middleware is one function: `async def wrap(job, ctx, run)`.")
         self.catalog = catalog
         self.handlers: dict[type[Job], Handler[Any, Any]] = _bind(catalog, handlers)
         self.schedules = _checked(catalog, schedules)
@@ -93,7 +108,7 @@ def _job_of(handler: Handler[Any, Any], catalog: Catalog) -> type[Job]:
         raise DefinitionError("handlers must be a list of async functions.")
     source = source_of(handler)
     name = source.__name__
-    if not inspect.iscoroutinefunction(source):
+    if not (inspect.iscoroutinefunction(source) or inspect.iscoroutinefunction(handler)):
         raise DefinitionError(
             f"The handler {name} is not async. Write `async def`, and move blocking calls to "
             "`asyncio.to_thread`."
@@ -129,6 +144,8 @@ def _checked(catalog: Catalog, schedules: Iterable[Schedule]) -> tuple[Schedule,
     jobs = set(catalog)
     seen: dict[tuple[str, str], Schedule] = {}
     for schedule in schedules:
+        if not isinstance(schedule, Schedule):
+            raise DefinitionError('schedules lists Schedule(job, cron="0 3 * * *") values.')
         name = schedule.job.spec.name
         if type(schedule.job) not in jobs:
             raise DefinitionError(f"{name} has a schedule. Add that job to the catalog.")

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from pgdrain.errors import DefinitionError
 
+_NAME = re.compile(r"[a-z][a-z0-9_]*(\.[a-z0-9][a-z0-9_]*)+")
 _NOTHING = timedelta(0)
 _MILLISECOND = timedelta(milliseconds=1)
 _YEAR = timedelta(days=366)
@@ -94,7 +95,7 @@ class Spec:
 
     def __post_init__(self) -> None:
         name = self.name
-        if not re.fullmatch(r"[a-z][a-z0-9_]*(\.[a-z0-9][a-z0-9_]*)+", name) or len(name) > 100:
+        if not (isinstance(name, str) and _NAME.fullmatch(name) and len(name) <= 100):
             raise DefinitionError(
                 f"{name!r} is not a job name. Use lower case and dots, up to 100 characters, as "
                 'in "billing.send_invoice".'
