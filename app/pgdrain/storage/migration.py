@@ -1,5 +1,7 @@
 """The migration step: the schema, then the grants, then the service's declarations."""
 
+import asyncio
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -16,6 +18,26 @@ if TYPE_CHECKING:
     from sqlalchemy import Connection
 
 _NEWER = "The pgdrain schema is newer than this code. Upgrade pgdrain."
+_SCRIPT = """do $migration$
+declare
+    callers_lock_timeout text := current_setting('lock_timeout');
+begin
+
+{prepare}
+if exists (select from pgdrain.version where version_num <> '{revision}') then
+    raise '{newer}';
+elsif not exists (select from pgdrain.version) then
+
+{install}
+insert into pgdrain.version values ('{revision}');
+end if;
+
+{finish}
+perform set_config('lock_timeout', callers_lock_timeout, true);
+end $migration$;
+"""
+# Alembic keeps the running migration in module globals, so a process runs one at a time.
+_ALEMBIC = threading.Lock()
 
 
 async def migrate(
@@ -40,23 +62,27 @@ async def migrate(
             raise SchemaError(_NEWER) from error
         run_script(connection, _finish(service, app_role, worker_role))
 
-    await on_connection(url, upgrade)
+    while not _ALEMBIC.acquire(blocking=False):
+        await asyncio.sleep(0.02)
+    try:
+        await on_connection(url, upgrade)
+    finally:
+        _ALEMBIC.release()
 
 
 def migration_sql(
     service: Service | None = None, *, app_role: str | None = None, worker_role: str | None = None
 ) -> str:
-    """All that `migrate` does, as SQL to run in one transaction. It may be run again."""
-    return (
-        f"{_prepare()}\n"
-        "do $revision$\nbegin\n"
-        f"if exists (select from pgdrain.version where version_num > '{REVISION}') then\n"
-        f"    raise '{_NEWER}';\n"
-        "elsif not exists (select from pgdrain.version) then\n\n"
-        f"{revision_sql(REVISION)}\n"
-        f"insert into pgdrain.version values ('{REVISION}');\n"
-        "end if;\nend $revision$;\n\n"
-        f"{_finish(service, app_role, worker_role)}"
+    """All that `migrate` does, as SQL that may be run again.
+
+    It is one statement, so it is atomic whether or not its runner opens a transaction.
+    """
+    return _SCRIPT.format(
+        prepare=_prepare(),
+        revision=REVISION,
+        newer=_NEWER,
+        install=revision_sql(REVISION),
+        finish=_finish(service, app_role, worker_role),
     )
 
 
@@ -76,6 +102,7 @@ def migrate_in_alembic(
 
 async def on_connection(url: str, work: Callable[["Connection"], None]) -> None:
     """Run Alembic's synchronous work in one transaction, under the migration lock."""
+    from sqlalchemy.exc import DBAPIError
     from sqlalchemy.ext.asyncio import create_async_engine
 
     raw = await Database(url, size=1, timeout=30).connect()
@@ -84,10 +111,7 @@ async def on_connection(url: str, work: Callable[["Connection"], None]) -> None:
         return raw
 
     engine = create_async_engine(
-        "postgresql+asyncpg://",
-        async_creator=given,
-        connect_args={"prepared_statement_cache_size": 0},
-        isolation_level="READ COMMITTED",
+        "postgresql+asyncpg://", async_creator=given, isolation_level="READ COMMITTED"
     )
     try:
         async with engine.begin() as connection:
@@ -95,12 +119,14 @@ async def on_connection(url: str, work: Callable[["Connection"], None]) -> None:
             await connection.run_sync(work)
     except asyncpg.PostgresError as error:
         raise _explain(error) or error from None
+    except DBAPIError as error:  # from Alembic's own statements
+        raise _explain(error.orig and error.orig.__cause__) or error from None
     finally:
         raw.terminate()
         await engine.dispose(close=False)
 
 
-def _explain(error: asyncpg.PostgresError) -> PgdrainError | None:
+def _explain(error: BaseException | None) -> PgdrainError | None:
     if isinstance(error, asyncpg.InvalidRoleSpecificationError):
         return ConfigurationError(str(error))
     if isinstance(error, asyncpg.InsufficientPrivilegeError):
@@ -120,7 +146,8 @@ def _prepare() -> str:
 
 
 def _finish(service: Service | None, app_role: str | None, worker_role: str | None) -> str:
-    script = f"select pgdrain.apply_grants({literal(app_role)}, {literal(worker_role)});\n"
+    script = f"perform pgdrain.apply_grants({literal(app_role)}, {literal(worker_role)});\n"
     if service is not None:
-        script += f"select pgdrain.register({literal(declarations_of(service).document)}, true);\n"
-    return script
+        script += f"perform pgdrain.register({literal(declarations_of(service).document)}, true);\n"
+    # No name or key can then close the quotes around the block.
+    return "do $$\nbegin\n" + script.replace("$", r"\x24") + "end $$;\n"

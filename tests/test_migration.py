@@ -1,0 +1,307 @@
+import asyncio
+import os
+import sys
+import time
+
+import asyncpg
+import pytest
+
+from pgdrain import (
+    Client,
+    ConfigurationError,
+    DatabaseUnavailableError,
+    Limit,
+    Schedule,
+    SchemaError,
+    doctor,
+    enqueue,
+    migrate,
+    migration_sql,
+)
+from pgdrain.local import find_binaries, free_port
+from tests.conftest import administer
+from tests.support.commands import ROOT, finished
+from tests.support.queue import define, eventually, nothing, service_of
+
+Job = define()
+AWKWARD_KEY = "it's $$ $migration$ \\ :name %s %(x)s {0} é"
+SERVICE = service_of({Job: nothing}, schedules=[Schedule(Job(), cron="0 3 1 1 *", key=AWKWARD_KEY)])
+
+
+def roles(queue):
+    return {"app_role": queue.cluster.app, "worker_role": queue.cluster.worker}
+
+
+async def assert_installed(queue):
+    assert await doctor(queue.worker_url, SERVICE) == []
+    assert await queue.owner.fetchval("select key from pgdrain.schedule") == AWKWARD_KEY
+    await queue.add(Job())
+    assert (await queue.drain(SERVICE)).completed == 1
+
+
+async def has_schema(queue):
+    return await queue.owner.fetchval("select true from pg_namespace where nspname = 'pgdrain'")
+
+
+async def waiting_for_locks(queue, sessions):
+    async def waiting():
+        return sessions == await queue.owner.fetchval(
+            "select count(*) from pg_locks join pg_database on pg_database.oid = database "
+            "where not granted and datname = current_database()"
+        )
+
+    await eventually(waiting)
+
+
+async def psql(queue, folder, script):
+    (folder / "script.sql").write_text(script, encoding="utf-8")
+    program = find_binaries(os.environ.get("TEST_POSTGRES")) / "psql"
+    command = [program, "-X", "-v", "ON_ERROR_STOP=1", "-f", "script.sql", queue.owner_url]
+    return await finished(command, folder, PGCLIENTENCODING="utf8")
+
+
+async def test_migrating_again_changes_nothing(blank):
+    await migrate(blank.owner_url, SERVICE, **roles(blank))
+    await assert_installed(blank)
+    await blank.add(Job())
+    before = await blank.dump()
+
+    await migrate(blank.owner_url, SERVICE, **roles(blank))
+
+    assert await blank.dump() == before
+    assert await blank.owner.fetchval("select to_regclass('public.alembic_version')") is None
+
+
+async def test_migrations_that_start_together_all_succeed(blank):
+    holder, *others = [await blank.connect(blank.owner_url) for _ in range(3)]
+    for connection in others:  # as a pooler's connection may have, before the schema was there
+        assert await connection.fetchval("select to_regnamespace('pgdrain')") is None
+    await holder.execute("begin; select pg_advisory_xact_lock(hashtext('pgdrain.migrate'), 0)")
+    script = migration_sql(SERVICE, **roles(blank))
+    together = asyncio.gather(
+        *(migrate(blank.owner_url, SERVICE, **roles(blank)) for _ in range(2)),
+        *(connection.execute(script) for connection in others),
+    )
+    await waiting_for_locks(blank, 3)
+
+    await holder.execute("commit")
+    await together
+
+    await assert_installed(blank)
+
+
+async def test_one_process_migrates_several_databases_at_once(cluster):
+    names = [await cluster.create_database("template0") for _ in range(3)]
+    urls = [cluster.url_of(cluster.owner, name) for name in names]
+    try:
+        await asyncio.gather(*(migrate(url, SERVICE) for url in urls))
+        assert [await doctor(url, SERVICE) for url in urls] == [[], [], []]
+    finally:
+        for name in names:
+            await cluster.drop_database(name)
+
+
+async def test_a_migration_gives_up_on_a_lock_after_five_seconds_and_changes_nothing(direct):
+    await direct.register(SERVICE)
+    before = await direct.dump()
+    limited = service_of({define(concurrency=Limit(1)): nothing, define("test.new"): nothing})
+    holder = await direct.connect(direct.owner_url)
+    await holder.execute("begin; lock pgdrain.claim in row exclusive mode")
+    began = time.monotonic()
+
+    with pytest.raises(SchemaError, match="five seconds for a lock"):
+        await migrate(direct.owner_url, limited)
+
+    assert time.monotonic() - began >= 5
+    assert await direct.dump() == before
+
+
+async def test_an_open_enqueue_does_not_hold_up_a_migration(direct):
+    await direct.register(SERVICE)
+    async with direct.app.transaction():
+        await enqueue(direct.app, Job())
+        await migrate(direct.owner_url, service_of({define(concurrency=Limit(1)): nothing}))
+
+    assert await direct.count("kind", "limited") == await direct.count() == 1
+
+
+async def test_a_failed_migration_leaves_nothing(blank):
+    with pytest.raises(ConfigurationError, match="does not exist"):
+        await migrate(blank.owner_url, SERVICE, app_role="nobody_here")
+    with pytest.raises(ConfigurationError, match="as the owner"):
+        await migrate(blank.app_url)
+    with pytest.raises(DatabaseUnavailableError):
+        await migrate(f"postgresql://owner@127.0.0.1:{free_port()}/db")
+
+    assert not await has_schema(blank)
+
+
+async def test_a_role_that_owns_only_the_schema_can_migrate(blank):
+    await administer(
+        blank.superuser_url, f"create schema pgdrain authorization {blank.cluster.app}"
+    )
+
+    await migrate(blank.app_url, SERVICE, worker_role=blank.cluster.worker)
+
+    assert await doctor(blank.worker_url, SERVICE) == []
+    with pytest.raises(ConfigurationError, match="as the owner"):
+        await migrate(blank.owner_url)
+
+
+async def test_migrating_works_through_a_pooler_and_leaves_no_setting_there(blank, pooler):
+    url = pooler.url_for(blank.owner_url)
+    for _ in range(3):
+        await migrate(url, SERVICE, **roles(blank))
+
+    await assert_installed(blank)
+    pooled = await blank.connect(url)
+    assert await pooled.fetchval("show lock_timeout") == "0"
+    assert await pooled.fetchval("select count(*) from pg_prepared_statements") == 0
+
+
+async def test_alembic_upgrade_head_works_from_the_repository(blank):
+    command = [sys.executable, "-m", "alembic", "upgrade", "head"]
+    result = await finished(command, ROOT, DATABASE_URL=blank.owner_url)
+
+    assert result.returncode == 0, result.stderr
+    assert await doctor(blank.owner_url) == []
+    await migrate(blank.owner_url, SERVICE, **roles(blank))
+    await assert_installed(blank)
+
+
+async def test_without_the_schema_everything_says_to_run_the_migration_step(blank):
+    with pytest.raises(SchemaError, match="run the migration step"):
+        await blank.start(SERVICE, blank.owner_url)
+    with pytest.raises(SchemaError, match="run the migration step"):
+        await blank.drain(SERVICE, url=blank.owner_url)
+    with pytest.raises(SchemaError, match="run the migration step"):
+        await blank.add(Job())
+    with pytest.raises(SchemaError, match="run the migration step"):
+        async with Client(blank.owner_url) as client:
+            await client.enqueue(Job())
+
+    assert not await has_schema(blank)
+
+
+async def test_another_schema_version_stops_workers_and_migrations_but_not_producers(queue):
+    await queue.register(SERVICE)
+    await queue.owner.execute("update pgdrain.version set version_num = '9999'")
+    await queue.add(Job())
+
+    with pytest.raises(SchemaError, match=r"version 9999.*run the migration step"):
+        await queue.start(SERVICE)
+    with pytest.raises(SchemaError, match="run the migration step"):
+        await queue.drain(SERVICE)
+    with pytest.raises(SchemaError, match="Upgrade pgdrain"):
+        await migrate(queue.owner_url)
+    with pytest.raises(asyncpg.RaiseError, match="Upgrade pgdrain"):
+        await queue.owner.execute(migration_sql())
+    assert await queue.count() == 1
+
+    await queue.owner.execute("alter function pgdrain.add rename to add_another_way")
+    with pytest.raises(SchemaError, match="run the migration step"):
+        await queue.add(Job())
+
+
+async def test_a_worker_registers_a_new_service_once(direct):
+    await direct.drain(SERVICE)
+    written = "select array_agg(xmin::text) from pgdrain.kind"
+    before = await direct.owner.fetchval(written)
+
+    await direct.drain(SERVICE)
+
+    assert await direct.owner.fetchval(written) == before
+    await assert_installed(direct)
+
+
+async def test_the_printed_sql_runs_through_psql_twice_and_is_atomic(blank, tmp_path):
+    failed = await psql(blank, tmp_path, migration_sql(SERVICE, app_role="nobody_here"))
+    assert failed.returncode and not await has_schema(blank)
+
+    for _ in range(2):
+        result = await psql(blank, tmp_path, migration_sql(SERVICE, **roles(blank)))
+        assert (result.returncode, result.stderr) == (0, "")
+
+    await migrate(blank.owner_url, SERVICE)
+    await assert_installed(blank)
+
+
+HOST_ENV = """
+import asyncio
+
+from alembic import context
+from sqlalchemy import create_engine
+from sqlalchemy.ext.asyncio import create_async_engine
+
+
+def run(**options):
+    context.configure(**options)
+    with context.begin_transaction():
+        context.run_migrations()
+
+
+async def run_async(url):
+    engine = create_async_engine(url)
+    async with engine.connect() as connection:
+        await connection.run_sync(lambda connection: run(connection=connection))
+    await engine.dispose()
+
+
+url = context.config.attributes["url"]
+if context.is_offline_mode():
+    run(url=url, literal_binds=True)
+elif "asyncpg" in url:
+    asyncio.run(run_async(url))
+else:
+    engine = create_engine(url)
+    with engine.connect() as connection:
+        run(connection=connection)
+    engine.dispose()
+"""
+HOST_REVISION = """
+from alembic import context, op
+
+from pgdrain import migrate_in_alembic
+
+revision = "host1"
+down_revision = None
+
+
+def upgrade():
+    given = context.config.attributes
+    op.execute("set local lock_timeout = '42s'")
+    migrate_in_alembic(given["service"], **given["roles"])
+    op.execute("create table host as select current_setting('lock_timeout') as lock_timeout")
+    op.execute(given["last"])
+"""
+
+
+@pytest.mark.parametrize("offline", [False, True], ids=["online", "offline"])
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
+async def test_the_hosts_own_alembic_history_installs_it(blank, tmp_path, driver, offline):
+    from alembic import command, config
+
+    (tmp_path / "versions").mkdir()
+    (tmp_path / "env.py").write_text(HOST_ENV)
+    (tmp_path / "versions" / "host1.py").write_text(HOST_REVISION)
+    url = f"postgresql+{driver}://{blank.owner_url.partition('://')[2]}"
+
+    async def upgrade(last):
+        given = {"url": url, "service": SERVICE, "roles": roles(blank), "last": last}
+        with (tmp_path / "output.sql").open("w", encoding="utf-8") as output:
+            settings = config.Config(attributes=given, output_buffer=output)
+            settings.set_main_option("script_location", str(tmp_path))
+            await asyncio.to_thread(command.upgrade, settings, "head", sql=offline)
+        if offline:
+            result = await psql(blank, tmp_path, (tmp_path / "output.sql").read_text("utf-8"))
+            assert result.returncode == 0, result.stderr
+
+    with pytest.raises(Exception, match="division by zero"):
+        await upgrade("select 1 / 0")
+    assert not await has_schema(blank)
+    await upgrade("select 1")
+
+    await assert_installed(blank)
+    assert await blank.owner.fetchval("select lock_timeout from host") == "42s"
+    versions = await blank.owner.fetchval("select array_agg(version_num) from alembic_version")
+    assert versions == ["host1"]
