@@ -37,14 +37,14 @@ async def test_a_url_that_does_not_connect_is_a_finding_without_its_password(sch
     assert "hunter2" not in repr(findings)
 
 
-async def test_a_connection_that_could_not_claim_is_reported(direct):
-    alter = f"alter database {direct.name} set"
-    await direct.owner.execute(f"{alter} default_transaction_isolation = 'serializable'")
-    await direct.owner.execute(f"{alter} default_transaction_read_only = on")
+async def test_a_read_only_connection_is_reported(direct):
+    await direct.owner.execute(
+        f"alter database {direct.name} set default_transaction_read_only = on"
+    )
 
-    problems = " ".join(finding.problem for finding in await doctor(direct.worker_url))
+    [finding] = await doctor(direct.worker_url)
 
-    assert "read-only" in problems and "serializable" in problems
+    assert finding.remedy == "Connect to the primary."
 
 
 async def test_a_missing_or_newer_schema_is_the_only_finding(blank):

@@ -20,10 +20,10 @@ from pgdrain.errors import (
     PgdrainError,
     SchemaError,
 )
-from pgdrain.storage import drivers
 from pgdrain.storage.database import Database
 from pgdrain.storage.registration import declarations_of
 from pgdrain.storage.schema import REVISION, query, revision_sql
+from pgdrain.storage.units import role_of
 
 _TIMEOUT = 10.0
 _MIGRATE = "Run the migration step: pgdrain migrate module:service."
@@ -53,11 +53,7 @@ async def doctor(
     try:
         database = Database(url, size=1, timeout=_TIMEOUT)
         try:
-            findings = (
-                [finding async for finding in _session(database)]
-                or await _version(database)
-                or await _examine(database, service, handler_role)
-            )
+            findings = await _basics(database) or await _examine(database, service, handler_role)
         finally:
             database.close()
     except (ConfigurationError, DatabaseUnavailableError) as error:
@@ -66,10 +62,14 @@ async def doctor(
     return sorted(findings, key=lambda finding: finding.severity)
 
 
-async def _version(database: Database) -> list[Finding]:
-    ((usable,),) = await database.fetch(
-        "select has_schema_privilege(to_regnamespace('pgdrain'), 'usage')"
+async def _basics(database: Database) -> list[Finding]:
+    """What would make every other check fail."""
+    ((read_only, usable),) = await database.fetch(
+        "select current_setting('transaction_read_only')::boolean, "
+        "has_schema_privilege(to_regnamespace('pgdrain'), 'usage')"
     )
+    if read_only:
+        return [Finding("connection", "The connection is read-only.", "Connect to the primary.")]
     if usable is False:
         return [Finding("grants", "This role may not use the pgdrain schema.", _USE_WORKER_ROLE)]
     try:
@@ -104,21 +104,6 @@ async def _examine(database: Database, service: Service | None, role: str | None
         problem = f"The database refused these checks: {', '.join(refused)}."
         findings.append(Finding("grants", problem, f"{_USE_WORKER_ROLE} Undo any drift."))
     return findings
-
-
-async def _session(database: Database) -> AsyncIterator[Finding]:
-    ((read_only, isolation),) = await database.fetch(
-        "select current_setting('transaction_read_only'), current_setting('transaction_isolation')"
-    )
-    if read_only == "on":
-        yield Finding("connection", "The connection is read-only.", "Connect to the primary.")
-    if isolation != "read committed":
-        yield Finding(
-            "connection",
-            f"Transactions are {isolation}, and claims need read committed.",
-            "Run: ALTER ROLE <the worker's role> SET default_transaction_isolation = "
-            "'read committed'.",
-        )
 
 
 async def _drift(database: Database) -> AsyncIterator[Finding]:
@@ -210,10 +195,10 @@ async def _row_security(
 ) -> AsyncIterator[Finding]:
     check = "row-level security"
     unit_of_work = service.unit_of_work if service else None
-    if unit_of_work is not None and role is None:
+    if unit_of_work is not None:
         try:
-            async with asyncio.timeout(_TIMEOUT), drivers.begin(unit_of_work) as (_, connection):
-                role = await drivers.run(connection, "select cast(current_user as text)", ())
+            async with asyncio.timeout(_TIMEOUT):
+                role = await role_of(unit_of_work, role)
         except Exception as error:
             # The host's errors can quote its URL.
             reason = str(error) if isinstance(error, PgdrainError) else f"{type(error).__name__}."
@@ -231,13 +216,13 @@ async def _row_security(
             f"The role {greeting['role']} ignores the workspace policy on {_some(tables)}, so "
             "workers refuse to start.",
             "Connect as a plain role that owns no table, or set handler_role to one. For an "
-            "owner, ALTER TABLE ... ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY also works.",
+            "owner, enabling and forcing row-level security on the table also works.",
         )
 
 
 async def _schedules(database: Database, service: Service | None) -> AsyncIterator[Finding]:
     broken: defaultdict[tuple[str, bool, str], list[str]] = defaultdict(list)
-    rows = await database.fetch(query("doctor_schedules"))
+    rows = await database.fetch(query("schedules_to_check"))
     for name, key, declared, cron, time_zone, payload, timed in rows:
         try:
             check_cron(cron, time_zone)

@@ -6,13 +6,13 @@ the caller has passed one of its objects.
 
 import re
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import asyncpg
 
-from pgdrain.errors import ConfigurationError, EnqueueError
+from pgdrain.errors import EnqueueError
 from pgdrain.storage.database import schema_error
 
 
@@ -22,11 +22,11 @@ async def run(connection: Any, statement: str, arguments: Sequence[object]) -> A
         if isinstance(connection, asyncpg.Connection):
             _require(connection.is_in_transaction(), "async with conn.transaction():")
             return await connection.fetchval(statement, *arguments)
-        if _is(connection, "sqlalchemy.ext.asyncio", "async_scoped_session"):
+        if is_a(connection, "sqlalchemy.ext.asyncio", "async_scoped_session"):
             connection = connection()
-        if _is(connection, "sqlalchemy.ext.asyncio", "AsyncSession", "AsyncConnection"):
+        if is_a(connection, "sqlalchemy.ext.asyncio", "AsyncSession", "AsyncConnection"):
             return await connection.run_sync(run_sync, statement, arguments)
-        if _is(connection, "psycopg", "AsyncConnection"):
+        if is_a(connection, "psycopg", "AsyncConnection"):
             async with _psycopg_cursor(connection, "AsyncCursor") as cursor:
                 await cursor.execute(_percent(statement), arguments, prepare=False)
                 return (await cursor.fetchone())[0]
@@ -40,15 +40,15 @@ async def run(connection: Any, statement: str, arguments: Sequence[object]) -> A
 def run_sync(connection: Any, statement: str, arguments: Sequence[object]) -> Any:
     """Run it on psycopg 3, SQLAlchemy's Session or Connection, or Django's connection."""
     with _explained():
-        if _is(connection, "sqlalchemy.orm", "Session", "scoped_session"):
+        if is_a(connection, "sqlalchemy.orm", "Session", "scoped_session"):
             connection = connection.connection()
-        if _is(connection, "sqlalchemy", "Connection"):
+        if is_a(connection, "sqlalchemy", "Connection"):
             autocommit = getattr(connection.connection.dbapi_connection, "autocommit", False)
             _require(not autocommit, "a session or connection without AUTOCOMMIT")
             named = sys.modules["sqlalchemy"].text(re.sub(r"\$(\d+)", r":p\1", statement))
             values = {f"p{n}": value for n, value in enumerate(arguments, 1)}
             return connection.execute(named, values).scalar()
-        if _is(connection, "psycopg", "Connection"):
+        if is_a(connection, "psycopg", "Connection"):
             with _psycopg_cursor(connection, "Cursor") as cursor:
                 return cursor.execute(_percent(statement), arguments, prepare=False).fetchone()[0]
         if hasattr(connection, "in_atomic_block"):
@@ -63,34 +63,6 @@ def run_sync(connection: Any, statement: str, arguments: Sequence[object]) -> An
     )
 
 
-@asynccontextmanager
-async def begin(unit_of_work: Callable[[], Any]) -> AsyncIterator[tuple[Any, Any]]:
-    """Open the host's unit of work. Yields what it gave, and the object that `run` takes."""
-    async with AsyncExitStack() as stack:
-        opening = unit_of_work()
-        given = await stack.enter_async_context(opening) if hasattr(opening, "__aenter__") else None
-        holders: list[Any] = [given, *(getattr(given, n, None) for n in ("session", "connection"))]
-        for connection in holders:
-            # A bare session or pool connection has no transaction yet, and would never commit.
-            if _is(connection, "sqlalchemy.ext.asyncio", "AsyncSession", "AsyncConnection"):
-                start = None if connection.in_transaction() else connection.begin
-            elif isinstance(connection, asyncpg.Connection):
-                start = None if connection.is_in_transaction() else connection.transaction
-            elif _is(connection, "psycopg", "AsyncConnection"):
-                start = connection.transaction if _is_idle(connection) else None
-            else:
-                continue
-            if start is not None:
-                await stack.enter_async_context(start())
-            yield given, connection
-            return
-        raise ConfigurationError(
-            "unit_of_work must return an async context manager that yields an AsyncSession, or an "
-            "async SQLAlchemy, asyncpg or psycopg connection, or an object of your own that holds "
-            "one as `.session` or `.connection`."
-        )
-
-
 def run_script(connection: Any, script: str) -> None:
     """Run several statements on a SQLAlchemy connection, which itself can send only one."""
     connection.exec_driver_sql("select 1")  # has the driver begin the transaction
@@ -101,28 +73,42 @@ def run_script(connection: Any, script: str) -> None:
         driver.cursor().execute(script)
 
 
-def _is(connection: object, module: str, *classes: str) -> bool:
+def sqlstate(error: BaseException) -> str | None:
+    """The state of any driver's error."""
+    for candidate in (error, error.__cause__):  # SQLAlchemy and Django wrap the driver's error
+        if state := getattr(candidate, "sqlstate", None) or getattr(candidate, "pgcode", None):
+            return str(state)
+    return None
+
+
+def in_transaction(connection: Any) -> bool:
+    """Whether an async connection, or a psycopg one, has a transaction open."""
+    if isinstance(connection, asyncpg.Connection):
+        return connection.is_in_transaction()
+    if hasattr(connection, "run_sync"):
+        return bool(connection.in_transaction())
+    return bool(connection.info.transaction_status.name != "IDLE")
+
+
+def is_a(connection: object, module: str, *classes: str) -> bool:
+    """`isinstance`, without importing the module."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(connection, tuple(getattr(loaded, c) for c in classes))
 
 
 def _psycopg_cursor(connection: Any, cursor_class: str) -> Any:
     psycopg = sys.modules["psycopg"]
-    _require(not (connection.autocommit and _is_idle(connection)), "with conn.transaction():")
+    _require(in_transaction(connection) or not connection.autocommit, "with conn.transaction():")
     # Not connection.cursor(), whose rows and placeholders the application may have changed.
     return getattr(psycopg, cursor_class)(connection, row_factory=psycopg.rows.tuple_row)
-
-
-def _is_idle(psycopg_connection: Any) -> bool:
-    return bool(psycopg_connection.info.transaction_status.name == "IDLE")
 
 
 def _percent(statement: str) -> str:
     return re.sub(r"\$\d+", "%s", statement)
 
 
-def _require(in_transaction: bool, remedy: str) -> None:
-    if not in_transaction:
+def _require(joined: bool, remedy: str) -> None:
+    if not joined:
         raise EnqueueError(
             "The connection is not in a transaction, so this would not commit or roll back with "
             f"your data. Use `{remedy}`, or Client.enqueue for a job on its own."
@@ -134,8 +120,6 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        for candidate in (error, error.__cause__):  # SQLAlchemy and Django wrap the driver's error
-            state = getattr(candidate, "sqlstate", None) or getattr(candidate, "pgcode", None)
-            if problem := schema_error(state):
-                raise problem from error
+        if problem := schema_error(sqlstate(error)):
+            raise problem from error
         raise

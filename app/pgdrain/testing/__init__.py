@@ -1,0 +1,69 @@
+"""Pytest fixtures. In the top conftest.py, set `pytest_plugins = ["pgdrain.testing"]`.
+
+Define `pgdrain_service`, and ask for `job_queue` in tests. The fixtures are synchronous, so they
+suit any async plugin and any scope of event loop.
+"""
+
+import tempfile
+from collections.abc import Iterator
+
+import pytest
+
+from pgdrain.declare.service import Service
+from pgdrain.local import DevUrls, LocalPostgres
+from pgdrain.testing.databases import Databases, Setup
+from pgdrain.testing.queue import JobQueue
+
+__all__ = ["JobQueue"]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--pgdrain-server",
+        metavar="URL",
+        help="Make test databases on this PostgreSQL, as a role with CREATEDB and CREATEROLE.",
+    )
+
+
+@pytest.fixture(scope="session")
+def pgdrain_server(request: pytest.FixtureRequest) -> Iterator[str]:
+    """The URL of the server: that of --pgdrain-server, or a private one."""
+    if url := request.config.getoption("pgdrain_server"):
+        yield url
+        return
+    with (
+        tempfile.TemporaryDirectory(prefix="pgdrain-") as folder,
+        LocalPostgres(folder, durable=False) as server,
+    ):
+        yield server.url
+
+
+@pytest.fixture(scope="session")
+def pgdrain_setup() -> Setup | None:
+    """Override it to return a `setup(urls)`, sync or async, that creates your tables once."""
+    return None
+
+
+@pytest.fixture
+def pgdrain_service() -> Service:
+    """Override it to return the service under test."""
+    pytest.fail("Define a `pgdrain_service` fixture that returns your Service.", pytrace=False)
+
+
+@pytest.fixture(scope="session")
+def _pgdrain_databases(pgdrain_server: str, pgdrain_setup: Setup | None) -> Iterator[Databases]:
+    with Databases(pgdrain_server).prepared(pgdrain_setup) as databases:
+        yield databases
+
+
+@pytest.fixture
+def pgdrain_urls(_pgdrain_databases: Databases) -> Iterator[DevUrls]:
+    """A new migrated database with your tables. The environment's URLs point at it too."""
+    with _pgdrain_databases.copy() as urls:
+        yield urls
+
+
+@pytest.fixture
+def job_queue(pgdrain_urls: DevUrls, pgdrain_service: Service) -> JobQueue:
+    """That database, with the service registered in it."""
+    return JobQueue(pgdrain_urls, pgdrain_service)

@@ -1,0 +1,129 @@
+"""Throwaway roles and databases. Each test gets a copy of one that was migrated once."""
+
+import asyncio
+import inspect
+import secrets
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Self, TypeAlias
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
+
+import pytest
+
+from pgdrain.local import DevUrls
+from pgdrain.storage.database import Database
+from pgdrain.storage.migration import migrate
+from pgdrain.storage.url import parse_url
+
+Setup: TypeAlias = Callable[[DevUrls], object]
+
+_PURPOSES = ("owner", "app", "worker")
+_PATIENCE = 60.0
+
+
+class Databases:
+    """The roles are plain ones, as in production: a superuser would ignore every policy."""
+
+    def __init__(self, server_url: str) -> None:
+        self._server = server_url
+        self._prefix = f"pgdrain_test_{secrets.token_hex(4)}"
+        self._password = secrets.token_hex(16)
+        self._roles = [f"{self._prefix}_{purpose}" for purpose in _PURPOSES]
+
+    @contextmanager
+    def prepared(self, setup: Setup | None) -> Iterator[Self]:
+        owner, app, worker = self._roles
+        with ExitStack() as stack:
+            for role in self._roles:
+                execute(self._server, f"create role {role} login password '{self._password}'")
+                stack.callback(execute, self._server, f"drop role {role}")
+            execute(
+                self._server,
+                f"grant {owner}, {app}, {worker} to current_user",
+                f"grant {app} to {worker}",  # so that it can serve as handler_role
+            )
+            urls = stack.enter_context(self._database(self._prefix, "template0"))
+            share = "alter default privileges in schema public grant"
+            execute(
+                urls.owner,
+                f"{share} select, insert, update, delete on tables to {app}, {worker}",
+                f"{share} usage on sequences to {app}, {worker}",
+            )
+            _wait(lambda: migrate(urls.owner, app_role=app, worker_role=worker))
+            if setup is not None:
+                with _exported(urls):
+                    _wait(lambda: setup(urls))
+            # A database cannot be copied while a pool of the hook's is still connected to it.
+            execute(
+                self._server,
+                "select pg_terminate_backend(pid) from pg_stat_activity "
+                f"where datname = '{self._prefix}' and usename is not null",
+            )
+            yield self
+
+    @contextmanager
+    def copy(self) -> Iterator[DevUrls]:
+        name = f"{self._prefix}_{secrets.token_hex(4)}"
+        with self._database(name, self._prefix) as urls, _exported(urls):
+            yield urls
+
+    @contextmanager
+    def _database(self, name: str, template: str) -> Iterator[DevUrls]:
+        owner, app, worker = self._roles
+        execute(self._server, f"create database {name} owner {owner} template {template}")
+        try:
+            yield DevUrls(
+                owner=self._url(owner, name),
+                app=self._url(app, name),
+                worker=self._url(worker, name),
+                http="",
+                app_role=app,
+                worker_role=worker,
+            )
+        finally:
+            execute(self._server, f"drop database {name} with (force)")
+
+    def _url(self, role: str, database: str) -> str:
+        dsn = urlsplit(parse_url(self._server).connect_args()["dsn"])
+        keys = {key: value for key, value in parse_qsl(dsn.query) if key not in ("user", "dbname")}
+        address = dsn.netloc.rpartition("@")[2]
+        query = f"?{urlencode(keys, quote_via=quote)}" if keys else ""
+        return f"postgresql://{role}:{self._password}@{address}/{database}{query}"
+
+
+def execute(url: str, statement: str, *more: str) -> None:
+    """Run statements from synchronous code, each in a transaction of its own."""
+
+    async def run() -> None:
+        connection = await Database(url, size=1, timeout=_PATIENCE).connect()
+        try:
+            for text in (statement, *more):
+                await connection.execute(text)
+        finally:
+            await connection.close()
+
+    _wait(run)
+
+
+@contextmanager
+def _exported(urls: DevUrls) -> Iterator[None]:
+    """So that code which reads the environment never reaches the developer's own database."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DATABASE_URL", urls.app)
+        patch.setenv("PGDRAIN_DATABASE_URL", urls.worker)
+        patch.setenv("PGDRAIN_MIGRATION_URL", urls.owner)
+        patch.setenv("PGDRAIN_APP_ROLE", urls.app_role)
+        patch.setenv("PGDRAIN_WORKER_ROLE", urls.worker_role)
+        yield
+
+
+def _wait(function: Callable[[], object]) -> None:
+    """Call and await it in another thread, which leaves the test's event loop alone."""
+
+    def call() -> None:
+        if inspect.iscoroutine(result := function()):
+            asyncio.run(result)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(call).result()
