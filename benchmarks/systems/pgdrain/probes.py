@@ -63,7 +63,8 @@ async def look(case: Case) -> Result:
     async with served(case, service(case)) as http, Client(case.url) as client:
 
         async def get(path: str) -> None:
-            (await http.get(path, follow_redirects=True)).raise_for_status()
+            page = (await http.get(path)).raise_for_status()
+            assert "bench.push_0" in page.text, f"{path} does not show the jobs"
 
         result = {
             "dashboard_ms": await milliseconds(lambda: get("/dashboard")),
