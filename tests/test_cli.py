@@ -155,7 +155,7 @@ async def setup(urls):
 async def test_dev_serves_a_project_on_a_private_database_that_it_keeps(project, jobs):
     (project / "tables.py").write_text(SETUP)
     command = ["dev", "jobs:service", "--setup", "tables:setup", "--port", "0", "--no-poll"]
-    for start, stop in ((1, signal.SIGINT), (2, signal.SIGTERM)):
+    for start, stop in ((1, signal.SIGINT), (2, signal.SIGHUP)):
         async with start_pgdrain(project, *command, DATABASE_URL="never used") as dev:
             token, drain = (await dev.says(r"Bearer (\w+)' (\S+/drain)")).groups()
             url = re.search(r"export DATABASE_URL=(\S+)", dev.output)[1]
@@ -173,3 +173,13 @@ async def test_dev_serves_a_project_on_a_private_database_that_it_keeps(project,
             assert await dev.exit_code() == 0
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", urlsplit(url).port))
+
+
+async def test_dev_with_no_argument_shows_the_reference_service_at_work(tmp_path):
+    async with start_pgdrain(tmp_path, "dev", "--port", "0") as dev:
+        await dev.says("privacy.export wrote")
+        await dev.says("signature is valid")
+        link = (await dev.says(r"http://\S+/dashboard\S*"))[0]
+        async with httpx.AsyncClient(trust_env=False, follow_redirects=True) as http:
+            assert "privacy.export" in (await http.get(link)).text
+    assert dev.process.returncode == 0
