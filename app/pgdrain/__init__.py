@@ -35,7 +35,8 @@ from pgdrain.storage.url import parse_url
 _ON_DEMAND = {
     "storage.client": ("Client",),
     "storage.doctor": ("Finding", "doctor"),
-    "storage.records": ("DeadLetter", "JobRecord", "Page", "Purged"),
+    "storage.records": ("DeadLetter", "JobRecord", "Page", "Purged", "ScheduleRecord"),
+    "storage.figures": ("Count", "Stats"),
     "storage.migration": ("migrate", "migrate_in_alembic", "migration_sql"),
     "worker.drain": ("DrainReport",),
     "worker.reporting": ("ErrorEvent",),
@@ -45,8 +46,9 @@ _ON_DEMAND = {
 if TYPE_CHECKING:
     from pgdrain.storage.client import Client
     from pgdrain.storage.doctor import Finding, doctor
+    from pgdrain.storage.figures import Count, Stats
     from pgdrain.storage.migration import migrate, migrate_in_alembic, migration_sql
-    from pgdrain.storage.records import DeadLetter, JobRecord, Page, Purged
+    from pgdrain.storage.records import DeadLetter, JobRecord, Page, Purged, ScheduleRecord
     from pgdrain.worker.drain import DrainReport
     from pgdrain.worker.reporting import ErrorEvent
     from pgdrain.worker.worker import Health, Worker
@@ -66,6 +68,7 @@ __all__ = [
     "ConfigurationError",
     "Connection",
     "Context",
+    "Count",
     "DatabaseUnavailableError",
     "DeadLetter",
     "DefinitionError",
@@ -88,10 +91,12 @@ __all__ = [
     "Retry",
     "RetryableError",
     "Schedule",
+    "ScheduleRecord",
     "SchemaError",
     "Service",
     "Snooze",
     "Spec",
+    "Stats",
     "SystemJob",
     "TypeId",
     "Ulid",

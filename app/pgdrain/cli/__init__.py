@@ -5,7 +5,7 @@ import sys
 import asyncpg
 import typer
 
-from pgdrain.cli import dev, runtime
+from pgdrain.cli import dev, operate, runtime
 from pgdrain.errors import (
     ConfigurationError,
     DefinitionError,
@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 for command in (dev.dev, runtime.migrate, runtime.serve, runtime.drain, runtime.doctor):
     app.command(rich_help_panel="Run")(command)
+operate.register(app)
 
 
 def main() -> None:

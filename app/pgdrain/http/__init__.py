@@ -7,6 +7,8 @@ from fastapi import APIRouter, FastAPI
 
 from pgdrain.declare.service import Service
 from pgdrain.errors import ConfigurationError
+from pgdrain.http.dashboard import dashboard_router
+from pgdrain.http.metrics import metrics_router
 from pgdrain.http.pump import PumpMiddleware
 from pgdrain.http.routes import add_routes
 from pgdrain.http.runtime import Runtime
@@ -49,6 +51,13 @@ def mount(
 
     router = APIRouter(lifespan=runtime.lifespan)
     add_routes(router, runtime)
+    token = runtime.settings.dashboard_token
+    router.include_router(
+        dashboard_router(lambda: runtime.client, token=token, auth=dashboard_auth)
+    )
+    router.include_router(
+        metrics_router(lambda: runtime.client, token=runtime.settings.metrics_token)
+    )
     app.include_router(router, prefix=f"/{prefix.strip('/')}".rstrip("/"))
     app.add_middleware(PumpMiddleware)
     return runtime

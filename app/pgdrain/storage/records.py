@@ -1,6 +1,7 @@
 """What the client returns."""
 
 import json
+import re
 from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any, Literal, TypeVar
@@ -10,6 +11,17 @@ import asyncpg
 T = TypeVar("T")
 
 State = Literal["delayed", "waiting", "running", "completed", "dead", "cancelled", "merged"]
+
+UNCHECKED = "(unchecked)"
+_PLAIN = re.compile(
+    r"""  [0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}       # UUID
+        | ([a-z_]+_)?[0-7][0-9a-z]{25}                    # TypeID or ULID
+        | [a-z]+_(?=.*[0-9])[0-9a-z]{14,}                 # another service's id
+        | [0-9]{4}-[0-9]{2}-[0-9]{2}(T[0-9:.+Z-]+)?       # date or time
+        | -?[0-9]{1,9}                                    # an integer workspace
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 class Page(list[T]):
@@ -35,6 +47,18 @@ class JobRecord:
     retryable: bool | None
     location: str | None
     merged_into: int | None
+    started_at: datetime | None
+    """When it was claimed, while it runs."""
+    cancelling: bool
+    """It runs, and has been told to stop."""
+    held: Literal["paused", "workspace paused", "limit"] | None
+    """What keeps it from being claimed. `limit` is a full singleton, limit or rate."""
+    priority: int | None
+    """With the three below, not kept for a completed, cancelled or merged job."""
+    retry_limit: int | None
+    scheduled_for: datetime | None
+    trace: str | None
+    """The W3C traceparent of its enqueue."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +77,20 @@ class DeadLetter:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScheduleRecord:
+    name: str
+    key: str
+    declared: bool
+    """By the code, rather than set at run time."""
+    cron: str
+    time_zone: str
+    workspace: str | None
+    next_at: datetime | None
+    """In the past if it is overdue. None if the row is damaged, and so never fires."""
+    fired_at: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Purged:
     jobs: int
     dead_letters: int
@@ -62,7 +100,28 @@ class Purged:
 
 def from_row(record: type[T], row: asyncpg.Record) -> T:
     values = {field.name: row[field.name] for field in fields(record)}  # type: ignore[arg-type]
-    unchecked = row["code"] == "jobs.invalid_payload"
-    values["payload"] = None if unchecked else json.loads(row["payload"])
     values["workspace"] = row["workspace"] or None
+    if row["code"] == "jobs.invalid_payload":
+        values |= {"payload": None, "workspace": _only_ids(values["workspace"])}
+    elif _is_checked(row):
+        values["payload"] = json.loads(row["payload"])
+    else:
+        values["payload"] = _only_ids(json.loads(row["payload"]))
     return record(**values)
+
+
+def _is_checked(row: asyncpg.Record) -> bool:
+    """Whether a handler got the payload, or a job's class wrote it.
+
+    A class writes compact JSON. What comes from SQL has been through jsonb, which adds spaces.
+    """
+    return bool(row["state"] == "completed" or row["location"] or '": ' not in row["payload"])
+
+
+def _only_ids(value: Any) -> Any:
+    """Hide each string that is not plainly an id or a time: `Ada.Lovelace` passes SQL's check."""
+    if isinstance(value, dict):
+        return {key: _only_ids(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_only_ids(item) for item in value]
+    return UNCHECKED if isinstance(value, str) and not _PLAIN.fullmatch(value) else value

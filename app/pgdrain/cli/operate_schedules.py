@@ -1,0 +1,105 @@
+"""`pgdrain schedules`."""
+
+from typing import Annotated
+
+import typer
+
+from pgdrain import wording
+from pgdrain.cli.common import DatabaseUrl
+from pgdrain.cli.operate_common import (
+    After,
+    Cell,
+    Limit,
+    Name,
+    Workspace,
+    Yes,
+    answer,
+    call,
+    confirm,
+    group,
+    look,
+    print_page,
+)
+from pgdrain.cli.runtime import AsJson
+from pgdrain.errors import PgdrainError
+from pgdrain.storage.records import ScheduleRecord
+
+app = group("List schedules, run one now, or remove one.")
+
+JobName = Annotated[str, typer.Argument(metavar="NAME", help="The name of its job.")]
+Key = Annotated[str, typer.Argument(metavar="[KEY]", help="The schedule's key.")]
+
+
+@app.command("list")
+def list_schedules(
+    name: Name = None,
+    workspace: Workspace = None,
+    after: After = None,
+    limit: Limit = 50,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """List schedules with their next times, each in its own time zone."""
+    page, now = look(
+        database_url,
+        lambda client, _: client.schedules(
+            name=name, workspace=workspace, after=after, limit=limit
+        ),
+    )
+
+    def row(schedule: ScheduleRecord) -> list[Cell]:
+        when, style = wording.local_time(schedule), "red"
+        if schedule.next_at is not None:
+            style = "yellow" if schedule.next_at < now else ""
+            when += f" ({wording.countdown(schedule.next_at, now)})"
+        return [
+            schedule.name,
+            schedule.key,
+            schedule.cron,
+            schedule.time_zone,
+            (when, style),
+            wording.relative(schedule.fired_at, now),
+            "code" if schedule.declared else "run time",
+        ]
+
+    headings = "Name", "Key", "Cron", "Time zone", "Next", "Last", "Set by"
+    print_page(page, as_json, "No schedules.", headings, row)
+
+
+@app.command()
+def run(
+    name: JobName,
+    key: Key = "default",
+    runtime: Annotated[
+        bool, typer.Option("--runtime", help="The run-time one, if the code declares the same key.")
+    ] = False,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Enqueue a schedule's job now. Its next time stays."""
+    declared = False if runtime else None
+    job_id = call(database_url, lambda client: client.run_schedule(name, key, declared=declared))
+    if job_id is None:
+        raise PgdrainError(
+            f"That job has no schedule with the key {key!r}. See `pgdrain schedules`."
+        )
+    answer(as_json, f"Enqueued job {job_id}.", id=job_id)
+
+
+@app.command()
+def remove(
+    name: JobName,
+    key: Key = "default",
+    yes: Yes = False,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Remove a schedule that was set at run time."""
+    confirm(f"Remove the schedule {key!r} of {name}?", yes)
+    removed = call(database_url, lambda client: client.remove_schedule(name, key))
+    if not removed:
+        raise PgdrainError(
+            f"That job has no run-time schedule with the key {key!r}. See `pgdrain schedules`. "
+            "One that the code declares goes when the code drops it."
+        )
+    answer(as_json, "Removed the schedule.", removed=True)

@@ -1,0 +1,96 @@
+"""`pgdrain stats`."""
+
+from datetime import datetime, timedelta
+from typing import Annotated
+
+import typer
+
+from pgdrain import wording
+from pgdrain.cli.common import DatabaseUrl, duration
+from pgdrain.cli.operate_common import Cell, call, note, print_json, print_table
+from pgdrain.cli.runtime import AsJson
+from pgdrain.errors import PgdrainError
+from pgdrain.storage.client import Client
+from pgdrain.storage.figures import Count, KindStats, Stats
+
+_CAUSES_SHOWN = 10
+
+
+def stats(
+    max_wait: Annotated[
+        timedelta | None,
+        typer.Option(
+            parser=duration, metavar="AGE", help="Exit 1 if an unpaused kind has waited longer."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Show what is waiting, running and dead, since when, and when a worker last ran."""
+    found = call(database_url, Client.stats)
+    if as_json:
+        print_json(found)
+    else:
+        _print(found)
+    for kind in found.kinds:
+        if max_wait is not None and kind.oldest and not kind.paused:
+            waited = found.activity.now - kind.oldest.run_at
+            if waited > max_wait:
+                raise PgdrainError(
+                    f"{kind.name} has waited {wording.span(waited)}. "
+                    f"See `pgdrain jobs show {kind.oldest.id}`."
+                )
+
+
+def _print(found: Stats) -> None:
+    now, ran_at = found.activity.now, found.activity.ran_at
+    worker, drain = (wording.relative(ran_at[shell], now) for shell in ("worker", "drain"))
+    typer.echo(f"Last worker: {worker}. Last drain: {drain}.")
+    if warning := wording.stall(found.activity):
+        typer.secho(warning, fg="yellow", bold=True)
+    typer.echo()
+    if not found.kinds:
+        return note("No jobs are registered. Run `pgdrain migrate module:service`.")
+    print_table(
+        ("Name", "Waiting>", "Running>", "Delayed>", "Dead>", "Oldest due", ""),
+        (_row(kind, now) for kind in found.kinds),
+    )
+    if found.busiest:
+        typer.echo()
+        print_table(
+            ("Busiest workspaces", "Waiting>", "Running>"),
+            ((entry.workspace, entry.waiting, entry.running) for entry in found.busiest),
+        )
+    if found.paused_workspaces:
+        paused = wording.counted(found.paused_workspace_count, "paused workspace")
+        typer.echo()
+        print_table((paused,), ([(workspace, "yellow")] for workspace in found.paused_workspaces))
+    if found.causes:
+        typer.echo()
+        print_table(
+            ("Dead letters", "Count>", "Code", "Newest", "Location"),
+            (
+                (c.name, c.count, (c.code, "red"), wording.relative(c.died_at, now), c.location)
+                for c in found.causes[:_CAUSES_SHOWN]
+            ),
+        )
+        if (more := len(found.causes) - _CAUSES_SHOWN) > 0:
+            note(f"And {wording.counted(more, 'more cause')}: --json has them all.")
+    if found.estimated:
+        note("~ marks an estimate from a sample.")
+
+
+def _row(kind: KindStats, now: datetime) -> list[Cell]:
+    def figure(count: Count, style: str = "") -> Cell:
+        return count, style if count else "dim"
+
+    oldest = kind.oldest
+    return [
+        kind.name,
+        figure(kind.waiting),
+        figure(Count(kind.running)),
+        figure(kind.delayed),
+        figure(kind.dead, "red"),
+        oldest and f"{wording.span(now - oldest.run_at)} (job {oldest.id})",
+        ("paused" if kind.paused else "", "yellow"),
+    ]

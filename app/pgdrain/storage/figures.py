@@ -1,0 +1,135 @@
+"""The counts and totals that the client returns."""
+
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from datetime import datetime
+
+
+@dataclass(frozen=True)
+class Count:
+    """A count that knows if it is exact. As text: `1,204`, `~1,900,000` or `100,000+`."""
+
+    value: int
+    _: KW_ONLY
+    estimated: bool = False
+    capped: bool = False
+
+    def __bool__(self) -> bool:
+        return self.value > 0
+
+    def __str__(self) -> str:
+        if self.estimated:
+            return f"~{round(self.value, 2 - len(str(self.value))):,}"
+        return f"{self.value:,}{'+' if self.capped else ''}"
+
+    @staticmethod
+    def up_to(cap: int, found: int) -> "Count":
+        return Count(min(found, cap), capped=found > cap)
+
+    @staticmethod
+    def sum(counts: Iterable["Count"]) -> "Count":
+        parts = list(counts)
+        return Count(
+            sum(part.value for part in parts),
+            estimated=any(part.estimated for part in parts),
+            capped=any(part.capped for part in parts),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activity:
+    now: datetime
+    """On the database's clock, as all other times are."""
+    ran_at: dict[str, datetime | None]
+    """For `worker`, `drain`, and the `recovery` and `schedule` passes."""
+
+    @property
+    def last_run(self) -> datetime | None:
+        """Of any worker or drain."""
+        return max(filter(None, (self.ran_at["worker"], self.ran_at["drain"])), default=None)
+
+    @property
+    def stalled(self) -> bool:
+        """Nothing has run for five minutes. A worker reports twice a minute, even when idle."""
+        return self.last_run is None or (self.now - self.last_run).total_seconds() > 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class Oldest:
+    id: int
+    workspace: str | None
+    run_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class KindStats:
+    name: str
+    paused: bool
+    limited: bool
+    """It has a singleton, limit or rate, so its jobs may wait by design."""
+    waiting: Count
+    running: int
+    delayed: Count
+    dead: Count
+    oldest: Oldest | None
+    """The job that has been due for longest."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkspaceStats:
+    workspace: str
+    paused: bool
+    waiting: Count
+    running: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    """The dead letters of one name and code. `location` and `died_at` are the newest job's."""
+
+    name: str
+    code: str
+    count: Count
+    newest_id: int
+    location: str | None
+    died_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    activity: Activity
+    kinds: list[KindStats]
+    busiest: list[WorkspaceStats]
+    causes: list[Cause]
+    paused_workspaces: list[str]
+    """The latest 20."""
+    paused_workspace_count: int
+
+    @property
+    def estimated(self) -> bool:
+        """Whether any of the counts is an estimate."""
+        return any(n.estimated for k in self.kinds for n in (k.waiting, k.delayed, k.dead))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Total:
+    """`seconds` is time spent waiting for the event `claimed`, and running for an outcome."""
+
+    name: str
+    event: str
+    code: str | None
+    count: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """`waited` and `longest_wait` are the seconds between being due and being claimed."""
+
+    start: datetime
+    completed: int
+    retried: int
+    dead: int
+    claimed: int
+    waited: float
+    longest_wait: float
