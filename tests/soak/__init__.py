@@ -1,0 +1,1 @@
+"""The soak: real processes under real faults, checked against a ledger."""

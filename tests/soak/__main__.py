@@ -1,0 +1,106 @@
+"""Run jobs through killed, frozen and restarted processes and servers, and account for each."""
+
+import argparse
+import asyncio
+import os
+import secrets
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from time import monotonic
+
+from pgdrain import migrate
+from tests.conftest import as_role
+from tests.soak import ledger
+from tests.soak.faults import Fleet, connected
+from tests.soak.jobs import service
+from tests.soak.verdict import judge
+from tests.support import audit
+from tests.support.processes import Processes
+from tests.support.servers import PgBouncer, local_postgres
+
+ROLES = ("app", "worker")
+# With no change for this long, what is left in the queue is stranded.
+PATIENCE = 30
+
+
+async def install(url, password):
+    async with connected(url) as connection:
+        for role in ROLES:
+            await connection.execute(f"create role {role} login password '{password}'")
+        await migrate(url, service, app_role="app", worker_role="worker")
+        await connection.execute(Path(__file__).with_name("schema.sql").read_text())
+        await audit.install(connection)
+
+
+async def torment(fleet, url, jobs, pause):
+    """Inject whole rounds of faults, and stop producing once there are enough jobs."""
+
+    async def produced():
+        async with connected(url) as connection:
+            return await connection.fetchval("select count(*) from produced")
+
+    began, count = monotonic(), 0
+    while count < jobs:
+        await fleet.inject_round(pause)
+        before, count = count, await produced()
+        print(f"{monotonic() - began:4.0f} s  {count:,} jobs committed", flush=True)
+        if count == before:
+            sys.exit("FAILED: the producers have stopped.")
+    await fleet.retire("producer", "drain")
+
+
+async def work_off(url):
+    """Wait, with no help but the workers', until nothing is left or nothing changes."""
+    left, changed_at = None, monotonic()
+    async with connected(url) as connection:
+        while left != {} and monotonic() < changed_at + PATIENCE:
+            if left != (left := await audit.leftovers(connection)):
+                changed_at = monotonic()
+            await asyncio.sleep(0.2)
+
+
+async def soak(jobs, seed):
+    password = secrets.token_hex(12)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pgdrain-soak-")))
+        os.environ[ledger.VARIABLE] = str(folder / "ledger")
+        server = stack.enter_context(local_postgres(folder / "postgres"))
+        await install(server.url, password)
+        pooler = stack.enter_context(PgBouncer(server.url, dict.fromkeys(ROLES, password)))
+        urls = {role: as_role(server.url, role, password, "postgres") for role in ROLES}
+
+        # Faults take about a quarter of the time, so the producers aim higher.
+        rate = max(1.35 * jobs / (14 + jobs / 780), 100)
+        fleet = Fleet(server, pooler, stack.enter_context(Processes()), urls, seed=seed, rate=rate)
+        await torment(fleet, server.url, jobs, pause=1 if jobs < 50_000 else 2)
+        await work_off(server.url)
+        await fleet.retire("worker")
+        async with connected(server.url) as connection:
+            verdict = await judge(connection)
+
+    for name, count in [*sorted(fleet.injected.items()), *verdict.counts.items()]:
+        print(f"{count:>9,}  {name}")
+    return [*fleet.crashes, *verdict.failures]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
+    parser.add_argument("--jobs", type=int, default=200_000, help="commit at least this many")
+    parser.add_argument("--seed", type=int, help="of the jobs and the order of the faults")
+    arguments = parser.parse_args()
+    if not 1 <= arguments.jobs <= 10_000_000:
+        parser.error("--jobs must be from 1 to 10,000,000")
+    seed = secrets.randbelow(1_000_000) if arguments.seed is None else arguments.seed
+    print(f"Soaking {arguments.jobs:,} jobs with --seed {seed}", flush=True)
+
+    began = monotonic()
+    failures = asyncio.run(soak(arguments.jobs, seed))
+    if failures:
+        sys.exit("\n".join(f"FAILED: {failure}" for failure in failures))
+    print(f"Nothing was lost, and no limit was exceeded, in {monotonic() - began:.0f} s.")
+
+
+if __name__ == "__main__":
+    main()
