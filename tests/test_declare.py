@@ -360,6 +360,12 @@ def test_a_service_refuses_what_it_could_not_run(options, remedy):
         Service(Catalog([One]), **{"handlers": [one], **options})
 
 
+def test_a_context_managers_class_serves_as_its_factory():
+    service = Service(Catalog([One]), handlers=[one], resources=asyncio.Lock)
+
+    assert service.resources is asyncio.Lock
+
+
 def test_methods_partials_callable_objects_and_decorated_functions_are_handlers():
     class Handlers:
         async def method(self, job: One, ctx): ...

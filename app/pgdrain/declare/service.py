@@ -55,7 +55,7 @@ class Service:
         if not isinstance(catalog, Catalog) or not catalog:
             raise DefinitionError("A service needs its jobs first: Service(Catalog([...]), ...).")
         for option, given in (("unit_of_work", unit_of_work), ("resources", resources)):
-            if given is not None and (not callable(given) or hasattr(given, "__aenter__")):
+            if given is not None and (not callable(given) or hasattr(type(given), "__aenter__")):
                 raise DefinitionError(
                     f"{option} must be a function that returns an async context manager. "
                     "Pass it without calling it."
