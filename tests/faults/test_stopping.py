@@ -56,6 +56,27 @@ async def test_a_stop_during_a_claim_hands_its_jobs_back_unused(direct, grace):
     assert await audit.leftovers(direct.owner) == {"jobs": 20}
 
 
+async def test_a_job_that_was_handed_back_still_owes_the_work_that_it_absorbed(direct):
+    single, gate = define(singleton=True), Gate()
+    service = await direct.register({single: gate})
+    handed_back, absorbed = await direct.add(single(), single())
+    async with stalled(direct, "insert on pgdrain.claim") as claiming:
+        worker = await direct.start(service)
+        await claiming()
+        stop = asyncio.create_task(worker.stop())
+        await eventually(lambda: not worker.health.running)
+    await stop
+    [urgent] = await direct.add(single(), priority=1)
+    await worker.start()
+    await gate.reached()
+    await worker.stop(timeout=seconds(0))
+
+    assert await direct.client.cancel(urgent)
+    assert await direct.client.cancel(handed_back)
+
+    assert await direct.state(absorbed) == "waiting"
+
+
 async def test_a_stop_at_any_moment_leaves_every_job_finished_or_waiting(direct):
     finished, started = [], asyncio.Event()
 
