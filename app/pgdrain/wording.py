@@ -24,7 +24,7 @@ NO_SUCH_JOB = (
     "There is no such job. Check the id: a completed job is kept for a day by default, and a dead "
     "letter for 30."
 )
-DAMAGED = "Damaged, so it never fires. Set it again or remove it."
+DAMAGED = "Damaged: set it again or remove it"
 
 _HOLDS = {
     "paused": "its kind is paused",

@@ -38,7 +38,7 @@ set enable_mergejoin = off
 set work_mem = '16MB'
 as $$
     with allowance as (
-        select greatest(1000, 40000 / greatest(count(*), 1)) as cap from pgdrain.kind
+        select greatest(1000, 20000 / greatest(count(*), 1)) as cap from pgdrain.kind
     ), running as materialized (
         select claim.kind, held.workspace, count(*) as jobs
         from pgdrain.claim, lateral (
@@ -62,13 +62,13 @@ as $$
     ), sampled as materialized (
         select seen.*, page.weight
         from pgdrain.sample('pgdrain.job') as page, lateral (
-            select kind, workspace, due or run_at <= now() as ready, count(*) as jobs
-            from pgdrain.job where ctid >= page.first and ctid < page.next group by 1, 2, 3
+            select kind, workspace, due or run_at <= now() as ready from pgdrain.job
+            where ctid >= page.first and ctid < page.next offset 0
         ) as seen
         where exists (select from counted where greatest(ready, delayed) >= cap)
     ), estimated as (
-        select kind, sum(jobs * weight) filter (where ready) as ready,
-            sum(jobs * weight) filter (where not ready) as delayed, max(weight) = 1 as whole
+        select kind, sum(weight) filter (where ready) as ready,
+            sum(weight) filter (where not ready) as delayed, max(weight) = 1 as whole
         from sampled group by kind
     ), kinds as materialized (
         select counted.id, name, paused, limited,
@@ -78,8 +78,10 @@ as $$
             case when counted.delayed < cap then counted.delayed
                  else greatest(counted.delayed, estimated.delayed) end as delayed,
             counted.delayed < cap or whole is true as delayed_exact,
-            (select coalesce(sum(jobs), 0) from running where kind = counted.id) as running
+            coalesce(held.jobs, 0) as running
         from counted left join estimated on estimated.kind = counted.id
+        left join (select kind, sum(jobs) as jobs from running group by kind) as held
+            on held.kind = counted.id
     ), shares as (
         select listed.workspace, 1 as ready, 0 as running from counted, lateral (
             select workspace from pgdrain.job where kind = counted.id and due
@@ -91,14 +93,15 @@ as $$
         where counted.ready < cap
         union all
         -- A few sightings would make a small workspace look large.
-        select workspace, sum(jobs * weight), 0 from sampled
+        select workspace, sum(weight), 0 from sampled
         where ready and kind = any (array(select id from counted where ready >= cap))
-        group by workspace having max(weight) = 1 or count(*) >= 25
+        group by workspace having max(weight) = 1 or count(*) >= 50
         union all
         select workspace, 0, jobs from running
     ), busiest as (
-        select workspace, greatest(sum(ready) - sum(running), 0) as waiting, sum(running) as running
-        from shares where workspace <> '' group by workspace order by 2 desc, 3 desc, 1 limit 8
+        select workspace, sum(ready) - sum(running) as waiting, sum(running) as running
+        from shares where workspace <> '' group by workspace having sum(ready) > sum(running)
+        order by 2 desc, 3 desc, 1 limit 8
     )
     select json_build_object(
         'kinds', array(
@@ -153,7 +156,7 @@ as $$
             select from pgdrain.dead_letter where (kind, code) >= (cause.kind, cause.code)
               and kind = cause.kind and code = cause.code order by kind, code limit cap
         ) as letters) as letters
-        from cause, (select greatest(500, 40000 / greatest(count(*), 1)) as cap from cause) as allowance
+        from cause, (select greatest(500, 20000 / greatest(count(*), 1)) as cap from cause) as allowance
     ), estimated as materialized (
         select kind, code, sum(weight) as letters, max(weight) = 1 as whole
         from pgdrain.sample('pgdrain.dead_letter') as page, lateral (
@@ -343,9 +346,12 @@ begin
             when counting then (select to_json(count(*)) from (select from wanted limit most) as hit)
             when by_cause then to_json(array(
                 select hit.id from pgdrain.kind, unnest(pgdrain.codes()) as each (code), lateral (
-                    select id from wanted where wanted.kind = kind.id and wanted.code = each.code
-                    order by id desc limit most
+                    -- As a range, so that only dead_letter_cause gives this order.
+                    select id from wanted
+                    where wanted.kind = kind.id and wanted.code between each.code and each.code
+                    order by wanted.code desc, id desc limit most
                 ) as hit
+                where cause is null or each.code = cause
                 order by hit.id desc limit most))
             else to_json(array(select id from wanted order by id desc limit most))
         end

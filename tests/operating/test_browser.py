@@ -33,7 +33,7 @@ async def test_an_operator_signs_in_finds_a_failed_job_and_redrives_it(direct, p
 
         await page.get_by_role("link", name=RANGE, exact=True).click()
         await page.get_by_role("link", name=f"#{job_id}", exact=True).click()
-        await expect(page.get_by_text(":fail_on_request")).to_be_visible()
+        await expect(page.get_by_text("fail_on_request")).to_be_visible()
         assert SECRET not in await page.content()
         await page.get_by_role("button", name="Redrive").press("Enter")
 

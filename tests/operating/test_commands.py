@@ -46,7 +46,7 @@ async def test_stats_say_what_is_stuck_since_when_for_whom_and_at_which_line(que
     result = await pgdrain("stats")
 
     assert result.code == 0
-    for fact in ("has run for 3d", f"(job {job_id})", "2h 5m", "77", RANGE, ":fail_on_request"):
+    for fact in ("has run for 3d", f"job {job_id} of", "2h 5m", "77", RANGE, ":fail_on_request"):
         assert fact in result.out
     late = await pgdrain("stats", "--json", "--max-wait", "1h")
     assert (late.code, late.json["kinds"][0]["dead"]["value"]) == (1, 3)

@@ -18,7 +18,7 @@ from pgdrain.storage.client.inputs import unwrapped, workspace_of
 from pgdrain.storage.figures import Count
 from pgdrain.wording import counted
 
-OptionalName = Annotated[str | None, typer.Argument(metavar="[NAME]", help="A kind of job.")]
+OptionalName = Annotated[str | None, typer.Argument(metavar="NAME", help="A kind of job.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -77,7 +77,7 @@ def _moment(text: str) -> datetime:
 
 def enqueue(
     name: Annotated[str, typer.Argument(metavar="NAME", help="A kind of job.")],
-    payload: Annotated[str, typer.Argument(metavar="[PAYLOAD]", help="A JSON object.")] = "{}",
+    payload: Annotated[str, typer.Argument(metavar="PAYLOAD", help="A JSON object.")] = "{}",
     service: Annotated[
         str | None,
         typer.Option(metavar="MODULE:SERVICE", help="Check the payload against the job's class."),

@@ -1,5 +1,6 @@
 """What the operator's commands share: options, the client, questions and output."""
 
+import math
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +22,9 @@ Result = TypeVar("Result")
 Cell = object
 """A value, or a value and its rich style as a pair."""
 
-Name = Annotated[str | None, typer.Option("--name", help="One kind of job, as in mail.send.")]
+Name = Annotated[
+    str | None, typer.Option("--name", metavar="NAME", help="One kind of job, as in mail.send.")
+]
 Workspace = Annotated[str | None, typer.Option("--workspace", metavar="ID", help="One workspace.")]
 After = Annotated[str | None, typer.Option(metavar="CURSOR", help="Go on from an earlier page.")]
 Limit = Annotated[int, typer.Option(min=1, max=LONGEST_PAGE, help="Rows on a page.")]
@@ -121,20 +124,34 @@ def print_page(
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    """A heading that ends in `>` is aligned right. Cells are never read as markup, nor cut."""
+    """A heading that ends in `>` is aligned right.
+
+    A cell is never cut or folded, so that an id can be copied. Columns that do not fit in the
+    terminal go on a line of their own; in a pipe, each row is one line for grep.
+    """
     from rich.console import Console
-    from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headings))
-    for heading in headings:
-        justify: Any = "right" if heading.endswith(">") else "left"
-        table.add_column(heading.removesuffix(">"), justify=justify, overflow="fold")
-    for row in rows:
-        cells = (cell if isinstance(cell, tuple) else (cell, "") for cell in row)
-        table.add_row(*(Text(_printable(value), style) for value, style in cells))
-    # In a pipe, each row stays one line for grep.
-    Console(width=None if sys.stdout.isatty() else 100_000).print(table)
+    def text(cell: Cell) -> Text:
+        value, style = cell if isinstance(cell, tuple) else (cell, "")
+        return Text(_printable(value), style)
+
+    table = [list(map(text, row)) for row in rows]
+    if any(headings):
+        table.insert(0, [Text(heading.removesuffix(">"), "bold") for heading in headings])
+    widths = [max(cell.cell_len for cell in column) for column in zip(*table, strict=True)]
+    console = Console(soft_wrap=True)
+    room = console.width if sys.stdout.isatty() and any(headings) else math.inf
+    for row in table:
+        lines = [Text()]
+        for cell, heading, width in zip(row, headings, widths, strict=True):
+            if lines[-1].cell_len + width > room:
+                lines.append(Text("    "))
+            cell.align("right" if heading.endswith(">") else "left", width)
+            lines[-1].append(cell).append("  ")
+        for line in lines:
+            line.rstrip()
+            console.print(line)
 
 
 def _printable(value: object) -> str:

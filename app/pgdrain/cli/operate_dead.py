@@ -32,8 +32,8 @@ from pgdrain.storage.records import DeadLetter, Page
 
 app = group("List, redrive and delete dead letters.")
 
-Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID...]", show_default=False)]
-Code = Annotated[str | None, typer.Option("--code", help="One failure code, as in jobs.timed_out.")]
+Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="Only these jobs.")]
+Code = Annotated[str | None, typer.Option("--code", metavar="CODE", help="As in jobs.timed_out.")]
 OlderThan = Annotated[
     timedelta | None, typer.Option(parser=duration, metavar="AGE", help="Died before, as in 7d.")
 ]

@@ -102,7 +102,7 @@ def show(
 
 @app.command()
 def cancel(
-    job_ids: Annotated[list[str], typer.Argument(metavar="ID...")],
+    job_ids: Annotated[list[str], typer.Argument(metavar="ID")],
     workspace: Workspace = None,
     yes: Yes = False,
     as_json: AsJson = False,

@@ -27,7 +27,7 @@ from pgdrain.storage.records import ScheduleRecord
 app = group("List schedules, run one now, or remove one.")
 
 JobName = Annotated[str, typer.Argument(metavar="NAME", help="The name of its job.")]
-Key = Annotated[str, typer.Argument(metavar="[KEY]", help="The schedule's key.")]
+Key = Annotated[str, typer.Argument(metavar="KEY", help="The schedule's key.")]
 
 
 @app.command("list")

@@ -52,9 +52,13 @@ def _print(found: Stats) -> None:
     if not found.kinds:
         return note("No jobs are registered. Run `pgdrain migrate module:service`.")
     print_table(
-        ("Name", "Waiting>", "Running>", "Delayed>", "Dead>", "Oldest due", ""),
+        ("Name", "Waiting>", "Running>", "Delayed>", "Dead>", "Oldest due"),
         (_row(kind, now) for kind in found.kinds),
     )
+    if due := [(kind.name, kind.oldest) for kind in found.kinds if kind.oldest]:
+        name, job = min(due, key=lambda entry: entry[1].run_at)
+        whose = f", for workspace {job.workspace}" if job.workspace else ""
+        typer.echo(f"\nWaiting longest: job {job.id} of {name}{whose}.")
     if found.busiest:
         typer.echo()
         print_table(
@@ -84,13 +88,11 @@ def _row(kind: KindStats, now: datetime) -> list[Cell]:
     def figure(count: Count, style: str = "") -> Cell:
         return count, style if count else "dim"
 
-    oldest = kind.oldest
     return [
-        kind.name,
+        (f"{kind.name} (paused)", "yellow") if kind.paused else kind.name,
         figure(kind.waiting),
         figure(Count(kind.running)),
         figure(kind.delayed),
         figure(kind.dead, "red"),
-        oldest and f"{wording.span(now - oldest.run_at)} (job {oldest.id})",
-        ("paused" if kind.paused else "", "yellow"),
+        kind.oldest and wording.span(now - kind.oldest.run_at),
     ]

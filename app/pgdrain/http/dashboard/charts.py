@@ -58,7 +58,7 @@ def charts(buckets: list[Bucket]) -> list[Chart]:
             "Failures",
             "bad",
             f"{whole.retried + whole.dead:,}",
-            f"{whole.retried:,} retried, {whole.dead:,} dead",
+            f"failed attempts, {whole.dead:,} of them dead" if whole.dead else "failed attempts",
             *_bars(
                 buckets,
                 lambda b: (b.retried + b.dead, b.dead, f"{b.retried:,} retried, {b.dead:,} dead"),

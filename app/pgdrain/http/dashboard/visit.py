@@ -13,6 +13,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 
 from pgdrain import wording
 from pgdrain.storage.figures import Activity
+from pgdrain.storage.records import UNCHECKED
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -83,7 +84,8 @@ class Visit:
 
     def render(self, template: str, status: int = 200, **values: object) -> Response:
         count = self.fields.get("count", "")
-        letters = wording.counted(int(count) if re.fullmatch("[0-9]{1,9}", count) else 0, _LETTER)
+        number = int(count) if re.fullmatch("[0-9]{1,9}", count) else 0
+        letters = wording.counted(number, "dead letter")
         page = _templates().get_template(f"{template}.html")
         html = page.render(
             visit=self,
@@ -93,9 +95,6 @@ class Visit:
             **values,
         )
         return HTMLResponse(html, status, _PRIVATE | {"Content-Security-Policy": _policy()})
-
-
-_LETTER = "dead letter"
 
 
 def _given(pairs: list[tuple[str, str]]) -> dict[str, str]:
@@ -131,5 +130,5 @@ def _templates() -> "Environment":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(asset=_asset, wording=wording)
+    environment.globals.update(asset=_asset, wording=wording, unchecked=UNCHECKED)
     return environment

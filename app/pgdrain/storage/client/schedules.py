@@ -19,7 +19,7 @@ class Schedules(Connected):
         after: str | None = None,
         limit: int = 100,
     ) -> Page[ScheduleRecord]:
-        """A page of schedules: overdue and new ones, then the soonest."""
+        """A page of schedules: damaged and overdue ones, then the soonest."""
         rows = await self._database.fetch(
             query("schedules"),
             await self._kind_id(name),
@@ -28,6 +28,8 @@ class Schedules(Connected):
             page_size(limit) + 1,
         )
         page = Page(_record(row) for row in rows[:limit])
+        # One that no pass has planned yet is stored under the time when it was set.
+        page.sort(key=lambda schedule: (schedule.next_at is not None, schedule.next_at or 0))
         if len(rows) > limit:
             last = rows[limit - 1]
             key = [last[column] for column in ("next_at", "kind", "key", "declared")]

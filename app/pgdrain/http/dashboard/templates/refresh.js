@@ -2,13 +2,13 @@
 const live = document.getElementById("live");
 const stale = document.getElementById("stale");
 const main = document.querySelector("main[data-live]");
+let movedAt = 0;
 
 // Never under someone who is typing, selecting, or about to press a button that may then move.
 const busy = () =>
   document.hidden || !live.checked || !getSelection().isCollapsed ||
   main.querySelector("input:focus, select:focus, form[data-edited]") ||
   (matchMedia("(hover)").matches && Date.now() - movedAt < 3000 && main.querySelector("tr:hover"));
-let movedAt = 0;
 
 // Says what a link or button does, so that the focus returns to it, and never to its neighbour.
 const identity = (control) =>
@@ -18,7 +18,7 @@ const identity = (control) =>
 async function refresh() {
   if (busy()) return;
   const response = await fetch(location.href, { signal: AbortSignal.timeout(30000) });
-  if (response.status >= 500 || response.status === 401) throw new Error();
+  if (response.redirected || (!response.ok && response.status !== 404)) throw new Error();
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   const fresh = page.querySelector("main");
   if (busy()) return;
