@@ -42,6 +42,26 @@ async def test_a_full_key_holds_up_no_other_even_in_a_drain(queue):
     assert handler.started[1:] == [single(key=1)]
 
 
+async def test_another_key_does_not_wait_for_a_burst_to_be_parked(direct):
+    limited = define(concurrency=Limit(1, per=["key"]), timeout=60)
+    parked_by_then = []
+
+    async def handle(job, ctx):
+        if job.key == 0:
+            await asyncio.Event().wait()
+        parked_by_then.append((job.n, await direct.count(where="gate <> 0")))
+
+    service = await direct.register({limited: handle})
+    await direct.fill(limited(), 100_000)
+    await direct.add(limited(key=1, n=1), limited(key=1, n=2))
+
+    await direct.start(service, concurrency=2)
+
+    await eventually(lambda: len(parked_by_then) == 2)
+    assert [n for n, _ in parked_by_then] == [1, 2]
+    assert parked_by_then[1][1] < 20_000
+
+
 async def test_workspaces_take_turns_behind_a_shared_limit(direct):
     limited = define(concurrency=Limit(1))
     handler = Held()

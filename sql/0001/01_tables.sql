@@ -28,6 +28,8 @@ create table pgdrain.kind (
     policy jsonb not null,              -- its rules; only the migration step changes them
     singleton boolean not null generated always as (policy ? 'singleton') stored,
     limited boolean not null generated always as (policy <> '{}') stored,
+    key_fields jsonb not null           -- what its keys depend on within one workspace
+        generated always as (jsonb_path_query_array(policy, '$.*.per[*]') - 'workspace_id') stored,
     paused boolean not null default false,
     turn jsonb not null default '{}'    -- {priority: the workspace that the next drain starts with}
 );
@@ -56,6 +58,7 @@ create table pgdrain.job (
     cancelled boolean,                  -- asked to stop while it runs
     settled_at timestamptz,             -- when its last attempt ended
     twin bigint,                        -- its payload's hash, while it could be absorbed
+    variant integer,                    -- the hash of its key fields; only ever a shortcut
     merged bigint[],                    -- the jobs that it absorbed
     scheduled_for timestamptz,
     trace text,                         -- the enqueue's W3C traceparent
@@ -73,6 +76,8 @@ create table pgdrain.job (
 -- A lane is the jobs that share the first five columns. Lanes take turns.
 create index job_turn on pgdrain.job (kind, due, gate, priority desc, workspace, run_at, id);
 create index job_time on pgdrain.job (kind, due, run_at);
+create index job_variant on pgdrain.job (kind, priority, workspace, variant, run_at, id)
+    where variant is not null and due and gate = 0;
 create index job_twin on pgdrain.job (twin) where twin is not null;
 
 -- The jobs of one kind that a worker took at once. It leads recovery to running jobs, which have

@@ -1,5 +1,18 @@
 -- What the app role calls. Each function runs in the caller's transaction and locks no shared row.
 
+create function pgdrain.variant(payload json, key_fields jsonb) returns integer
+language plpgsql immutable
+set search_path = pg_catalog, pg_temp
+as $$
+declare
+    hashed text := '';
+begin
+    for n in 0 .. jsonb_array_length(key_fields) - 1 loop
+        hashed := concat(hashed, ' ', payload ->> (key_fields ->> n));
+    end loop;
+    return hashtext(nullif(hashed, ''));
+end $$;
+
 -- The one way in for new jobs. Each name comes with a JSON array of payloads. The result is a JSON
 -- array of the ids in order, or else the name that is not registered: raising would end the
 -- caller's transaction.
@@ -27,7 +40,7 @@ begin
     end if;
 
     for n in 1 .. cardinality(names) loop
-        select id, scoped, retry_limit, debounce, singleton into settings
+        select id, scoped, retry_limit, debounce, singleton, key_fields into settings
         from pgdrain.kind where name = names[n];
         if not found then
             return to_json(names[n]);
@@ -37,13 +50,15 @@ begin
 
         with added as (
             insert into pgdrain.job (
-                kind, workspace, payload, priority, retry_limit, run_at, due, twin, scheduled_for, trace
+                kind, workspace, payload, priority, retry_limit, run_at, due, twin, variant,
+                scheduled_for, trace
             )
             select settings.id, case when settings.scoped then payload ->> 'workspace_id' else '' end,
                 payload, add.priority, settings.retry_limit, start, start = now,
                 -- A job with a time of its own is not absorbed before that time.
                 case when settings.singleton and (asked > now) is not true
                      then jsonb_hash_extended(payload::jsonb, settings.id) end,
+                case when settings.key_fields <> '[]' then pgdrain.variant(payload, settings.key_fields) end,
                 add.scheduled_for, add.trace
             from json_array_elements(payloads[n]::json) as entry (payload)
             returning id

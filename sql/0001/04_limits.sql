@@ -27,6 +27,32 @@ begin
     );
 end $$;
 
+-- The first job of each variant in an unpaused lane. One index probe per variant.
+create function pgdrain.heads(kind_id integer, level smallint, lane text, most integer)
+returns bigint[]
+language plpgsql stable
+set search_path = pg_catalog, pg_temp
+set enable_sort = off
+set enable_incremental_sort = off
+as $$
+begin
+    return array(
+        with recursive walk (variant, id) as (
+            select -2147483649, null::bigint
+            where not exists (select from pgdrain.paused_workspace where workspace = lane collate "C")
+            union all
+            select head.* from walk, lateral (
+                select job.variant::bigint, job.id from pgdrain.job
+                where job.kind = kind_id and job.due and job.gate = 0 and job.priority = level
+                  and job.workspace = lane collate "C" and job.variant > walk.variant
+                  and job.claim is null
+                order by job.variant, job.run_at, job.id limit 1
+            ) as head
+        )
+        select id from walk where id is not null limit most
+    );
+end $$;
+
 -- The keys of some jobs of one kind, with the room left in each.
 create function pgdrain.keys(kind_id integer, job_ids bigint[])
 returns table (
@@ -234,13 +260,14 @@ begin
     return pgdrain.next_free(kind_id);
 end $$;
 
--- Moves a kind to another policy. Waiting jobs get their new keys at their next claim.
+-- Moves a kind to another policy. A job that commits later meets it at its claim all the same.
 create function pgdrain.change_policy(kind_id integer, new_policy jsonb) returns void
 language plpgsql
 set search_path = pg_catalog, pg_temp
 as $$
 declare
     running bigint[];
+    fields jsonb;
 begin
     -- Waits for exchanges in flight, and holds back new ones until the commit.
     lock table pgdrain.claim in exclusive mode;
@@ -249,7 +276,7 @@ begin
         join pgdrain.job on job.id = any (claim.job_ids) and job.claim = claim.id
         where claim.kind = kind_id for update of job
     );
-    update pgdrain.kind set policy = new_policy where id = kind_id;
+    update pgdrain.kind set policy = new_policy where id = kind_id returning key_fields into fields;
 
     -- A rate's slots stay, so that changing it does not reopen the current window.
     delete from pgdrain.slot
@@ -258,9 +285,10 @@ begin
     select key, 'infinity', job_id, kind_id, priority, workspace, rule
     from pgdrain.keys(kind_id, running) where period is null;
 
-    update pgdrain.job set gate = 0,
+    update pgdrain.job set gate = 0, variant = pgdrain.variant(payload, fields),
         twin = case when new_policy ? 'singleton' and settled_at is null and (due or twin is not null)
                     then jsonb_hash_extended(payload::jsonb, kind) end
     where kind = kind_id and claim is null
-      and (gate <> 0 or (twin is not null) <> (new_policy ? 'singleton'));
+      and (gate <> 0 or (twin is not null) <> (new_policy ? 'singleton')
+           or variant is distinct from pgdrain.variant(payload, fields));
 end $$;

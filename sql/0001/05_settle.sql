@@ -164,7 +164,7 @@ begin
     end if;
     update pgdrain.job set
         claim = null, settled_at = now, failures = held.failures,
-        twin = case when outcome = 'returned' then twin end,
+        twin = case when outcome = 'returned' and merged is null then twin end,
         run_at = coalesce(now + delay, run_at),   -- without a delay it keeps its place
         due = coalesce(delay <= '0', true),
         code = held.code, retryable = held.retryable, location = held.location

@@ -27,6 +27,29 @@ begin
     ) as job;
 end $$;
 
+-- The same for lanes that are jammed: parking a burst behind a full key takes a while, and the
+-- other keys need not wait for it. Takes the first job of each key that has room.
+create function pgdrain.pick_around(kind_id integer, level smallint, lanes jsonb)
+returns table (lane_numbers bigint[], tids tid[], ids bigint[])
+language plpgsql
+set search_path = pg_catalog, pg_temp
+as $$
+begin
+    return query
+    select array_agg(lane.n - 1), array_agg(job.ctid), array_agg(job.id)
+    from rows from (jsonb_to_recordset(lanes) as (workspace text, quota integer))
+        with ordinality as lane (workspace, quota, n)
+    cross join lateral (
+        select job.ctid, job.id from pgdrain.job
+        where job.claim is null and job.id = any (array(
+            select job_id from pgdrain.keys(kind_id, pgdrain.heads(
+                kind_id, level, lane.workspace, lane.quota + 200 / jsonb_array_length(lanes)))
+            group by job_id having min(room) > 0 order by job_id limit lane.quota
+        ))
+        for update skip locked
+    ) as job;
+end $$;
+
 -- Claims jobs of one kind. The payloads come back apart, in the order of the ids, because the
 -- worker validates each from its text.
 create function pgdrain.take(request jsonb, out reply json, out payloads text[])
@@ -34,6 +57,7 @@ language plpgsql
 set search_path = pg_catalog, pg_temp
 as $$
 declare
+    sweep constant integer := 500;
     kind_id integer := request -> 'kind';
     level smallint := request -> 'priority';
     settings record;
@@ -52,9 +76,14 @@ begin
         return;
     end if;
 
-    select * into picked from pgdrain.pick(kind_id, 0, level, request -> 'lanes', 0);
-    if picked.ids is null then
-        return;
+    if (request -> 'jammed')::boolean then
+        select * into picked from pgdrain.pick_around(kind_id, level, request -> 'lanes');
+        blocked := request -> 'lanes';
+    else
+        select * into picked from pgdrain.pick(kind_id, 0, level, request -> 'lanes', 0);
+        if picked.ids is null then
+            return;
+        end if;
     end if;
     now := clock_timestamp();
     admitted := case when settings.limited then pgdrain.admit(kind_id, picked.ids) else picked.ids end;
@@ -81,15 +110,17 @@ begin
     if settings.singleton then
         absorbed := pgdrain.merge(kind_id, admitted);
     end if;
-    if cardinality(admitted) < cardinality(picked.ids) then
-        -- Clear the way in the lanes that met a full key, well beyond their quota.
+    if blocked is null and cardinality(admitted) < cardinality(picked.ids) then
         blocked := jsonb_agg(request -> 'lanes' -> lane::integer) from (
             select distinct lane from unnest(picked.lane_numbers, picked.ids) as entry (lane, id)
             where id <> all (admitted)
         ) as lanes;
+    end if;
+    if blocked is not null then
+        -- Clear the way in the lanes that met a full key, well beyond their quota.
         parked := pgdrain.park(kind_id, (
             select ids from pgdrain.pick(
-                kind_id, 0, level, blocked, 500 / jsonb_array_length(blocked))
+                kind_id, 0, level, blocked, sweep / jsonb_array_length(blocked))
         ));
     end if;
 
@@ -97,7 +128,7 @@ begin
     reply := json_build_object(
         'claim', claim_id, 'now', (date_part('epoch', now) * 1e6)::bigint,
         'lanes', claimed.lanes, 'ids', claimed.ids, 'times', claimed.times,
-        'merged', absorbed, 'parked', parked,
+        'merged', absorbed, 'parked', parked, 'jammed', parked >= sweep / 2,
         -- Most jobs are on their first attempt, with retries left, and need no more than an id.
         'details', (
             select json_object_agg(id, json_build_array(

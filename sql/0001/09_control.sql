@@ -41,10 +41,11 @@ begin
     )
     insert into pgdrain.job (
         id, created_at, kind, workspace, payload, priority, retry_limit, run_at, due, settled_at,
-        merged, scheduled_for, trace, code, retryable, location
+        merged, scheduled_for, trace, code, retryable, location, variant
     )
     select id, created_at, kind, workspace, payload, priority, retry_limit, now(), true, died_at,
-        merged, scheduled_for, trace, code, retryable, location
+        merged, scheduled_for, trace, code, retryable, location,
+        (select pgdrain.variant(payload, key_fields) from pgdrain.kind where id = gone.kind and limited)
     from gone;
     get diagnostics sent = row_count;
     return sent;

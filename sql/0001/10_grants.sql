@@ -4,14 +4,14 @@ select purpose, type, object, privilege, string_to_array(columns, ' ')
 from (values
     ('app', 'schema', 'pgdrain', 'usage', null),
     ('app', 'table', 'version', 'select', null),
-    ('app', 'table', 'kind', 'select', 'id name fields scoped retry_limit debounce singleton'),
+    ('app', 'table', 'kind', 'select', 'id name fields scoped retry_limit debounce singleton key_fields'),
     ('app', 'table', 'job', 'select', 'id'),
     ('app', 'table', 'job', 'insert',
-        'kind workspace payload priority retry_limit run_at due twin scheduled_for trace'),
+        'kind workspace payload priority retry_limit run_at due twin variant scheduled_for trace'),
     ('app', 'table', 'runtime_schedule', 'select', 'kind key declared cron time_zone next_at planned'),
     ('app', 'table', 'runtime_schedule', 'insert delete', null),
     ('app', 'table', 'runtime_schedule', 'update', 'cron time_zone workspace payload next_at planned'),
-    ('app', 'function', 'add enqueue set_schedule remove_schedule', 'execute', null),
+    ('app', 'function', 'variant add enqueue set_schedule remove_schedule', 'execute', null),
 
     ('worker', 'table', 'kind', 'select insert', null),
     ('worker', 'table', 'kind', 'update', 'fingerprint fields scoped timeout retry_limit retry_delay '
@@ -23,14 +23,16 @@ from (values
     ('worker', 'table', 'schedule pass', 'select update', null),
     ('worker', 'table', 'blueprint', 'select', null),
     ('worker', 'function', 'layout', 'execute', null),
+    ('worker', 'function', 'codes sample census causes list_queued list_running list_finished '
+        'stretches list_dead count_stored', 'execute', null),
     ('worker', 'table', 'paused_workspace', 'select insert delete', null),
-    ('worker', 'function', 'lanes next_due survey lock_kind parked keys admit merge park next_free '
+    ('worker', 'function', 'lanes next_due survey lock_kind parked heads keys admit merge park next_free '
         'wake backoff free_slots '
-        'complete close complete_now discard settle pick take exchange begin_pass recover clean maintain '
+        'complete close complete_now discard settle pick pick_around take exchange begin_pass recover clean maintain '
         'fire record register bypassed_tables greet cancel redrive purge', 'execute', null)
 ) as entry (purpose, type, objects, privileges, columns),
-    string_to_table(objects, ' ') as object,
-    string_to_table(privileges, ' ') as privilege;
+    unnest(string_to_array(objects, ' ')) as object,
+    unnest(string_to_array(privileges, ' ')) as privilege;
 
 -- Takes everything from PUBLIC and the roles, then grants the inventory. A role that is not named
 -- is the one named last time.

@@ -47,6 +47,8 @@ class Take:
     lanes: list[tuple[Lane, int]]
     lease: float
     heartbeat: float | None
+    jammed: bool = False
+    """Look past the head of each lane, where the last take left a full key's jobs to park."""
 
 
 @dataclass(slots=True)
@@ -78,6 +80,7 @@ class Taken(NamedTuple):
     """Attempt, whether it is the last, occurrence and trace, where not 1, False, None, None."""
     merged: int
     parked: int
+    jammed: bool
 
 
 class Surveyed(NamedTuple):
@@ -121,6 +124,7 @@ async def exchange(database: Database, request: Request) -> Reply:
                 take.get("details") or {},
                 take.get("merged", 0),
                 take.get("parked", 0),
+                take.get("jammed", False),
             )
         )
         start += len(ids)
@@ -177,6 +181,7 @@ def _encode(request: Request) -> dict[str, object]:
                 ],
                 "lease": take.lease,
                 "heartbeat": take.heartbeat,
+                "jammed": take.jammed,
             }
             for take in request.takes
         ],

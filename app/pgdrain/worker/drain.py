@@ -47,7 +47,7 @@ class Drain(Shift):
         if self.reason is not None or run.refusal:
             return True
         loop, planner, now = run.loop, run.loop.planner, monotonic()
-        if run.passing or loop.quiet_at is None:
+        if run.passes.pending or loop.quiet_at is None:
             return False
 
         kinds = [kind for kind in planner.kinds.values() if kind.name not in self.never_fit]

@@ -19,6 +19,8 @@ class Kind:
         self.name = spec.name
         self.fingerprint = fingerprint
         self.policy = policy_of(job)
+        self.keyed = any(rule["per"] not in ([], ["workspace_id"]) for rule in self.policy.values())
+        """Jobs of one workspace can have different keys."""
         self.timeout = spec.timeout.total_seconds()
         self.heartbeat = spec.heartbeat.total_seconds() if spec.heartbeat else None
         self.debounce = spec.debounce.total_seconds() if spec.debounce else 0.0
@@ -29,7 +31,7 @@ class Kind:
         self.handler: Handler[Any, Any] = wrapped(service.handlers[job], service.middleware)
         self.package: str = source_of(service.handlers[job]).__module__.partition(".")[0]
 
-        self.line = Line()
+        self.line = Line(resumes=not self.policy)
         self.pace = float("inf")
         """The recent running time of one job."""
         self.due_at: float | None = None

@@ -82,7 +82,10 @@ class Planner:
                 lanes = line.take(share, 1 + ahead // 32)
                 line.held += sum(quota for _, quota in lanes)
                 lease = kind.timeout + self.lease_margin
-                request.takes.append(Take(kind.id, kind.policy, lanes, lease, kind.heartbeat))
+                jammed = line.jammed and kind.keyed
+                request.takes.append(
+                    Take(kind.id, kind.policy, lanes, lease, kind.heartbeat, jammed)
+                )
 
         if self._survey_due(now, ready, settling):
             self._surveying = True

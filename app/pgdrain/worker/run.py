@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -14,10 +14,10 @@ from pgdrain.storage.database import Database
 from pgdrain.storage.passes import record
 from pgdrain.storage.registration import Declarations, greet
 from pgdrain.worker.kinds import Kind
-from pgdrain.worker.loop import Loop, retry_delay
+from pgdrain.worker.loop import Loop
 from pgdrain.worker.options import Options
 from pgdrain.worker.outcomes import INTERRUPTED
-from pgdrain.worker.passes import run_passes
+from pgdrain.worker.passes import Passes
 from pgdrain.worker.reporting import Reporter
 from pgdrain.worker.transactions import Transactions
 
@@ -44,37 +44,37 @@ class Run:
     ) -> None:
         self.shifts: list[Shift] = []
         self.opened = self.closing = self._saved = False
-        self.passing = False
-        """Passes were asked for, or are under way."""
-        self.passed_at = -math.inf
-        self.pass_fault: Exception | None = None
         self.database = Database(
             url, size=options.own_connections, timeout=options.database_timeout
         )
         self._transactions = Transactions(url, service, options)
         self.loop = Loop(options, self.database, self._transactions, reporter, tasks, self._notify)
+        self.passes = Passes(
+            options, self.database, reporter, self._greet, self.loop.look, self._aim
+        )
         self._service = service
         self._declarations = declarations
         self._options = options
         self._reporter = reporter
         self._waiters: dict[asyncio.Future[None], Callable[[], object]] = {}
-        self._passes_wanted = asyncio.Event()
         self._grace_until = self._close_by = math.inf
-        self._greeted_at = 0.0
         self.task = asyncio.create_task(self._live())
         self.task.add_done_callback(self._finished)
 
     @property
     def refusal(self) -> Exception | None:
         """A fault that trying again will not mend. Nothing is claimed while it stands."""
-        fault = self.pass_fault
+        fault = self.passes.fault
         return fault if isinstance(fault, SchemaError | ConfigurationError) else None
+
+    @property
+    def crash(self) -> BaseException | None:
+        return self.task.exception() if self.task.done() and not self.task.cancelled() else None
 
     def join(self, shift: Shift, *, passes: bool) -> None:
         self.shifts.append(shift)
         if passes:
-            self.passing = True
-            self._passes_wanted.set()
+            self.passes.request()
         self._aim()
         self.loop.look()
 
@@ -115,7 +115,10 @@ class Run:
                     opened = await resources.enter_async_context(self._service.resources())
                     self._transactions.resources = opened
                 self.opened = True
-                helpers = [asyncio.create_task(self._pass()), asyncio.create_task(self._record())]
+                helpers = [
+                    asyncio.create_task(self.passes.run()),
+                    asyncio.create_task(self._record()),
+                ]
                 self._aim()
                 await self.until(lambda: self.closing, math.inf)
                 helpers[0].cancel()
@@ -158,7 +161,6 @@ class Run:
         assumed = role is not None and self._service.unit_of_work is None
         stored = await greet(self.database, self._declarations, role, assumed=assumed)
         self._transactions.database.direct = self.database.direct
-        self._greeted_at = monotonic()
         kinds = self.loop.planner.kinds
         for entry in stored:
             job = self._service.catalog.get(entry.name)
@@ -178,55 +180,6 @@ class Run:
                     "Other declarations have been registered since this code's. It runs what it "
                     "can read, and changes nothing. After a rollback, run the migration step."
                 )
-
-    async def _pass(self) -> None:
-        """Run the passes when a drain asks, and at their intervals while the poll loop is on."""
-        options = self._options
-        recover_at = schedule_at = 0.0
-        failures = 0
-        while True:
-            now = monotonic()
-            resident = any(shift.deadline == math.inf for shift in self.shifts)
-            forced = self._passes_wanted.is_set()
-            self._passes_wanted.clear()
-            recovery = 0 if forced else options.recovery_interval
-            schedules = 0 if forced else options.schedule_interval
-            recover = forced or (resident and now >= recover_at)
-            schedule = forced or (resident and now >= schedule_at)
-            try:
-                # A migration may since have added a policy that this role would bypass.
-                if recover and (
-                    self.refusal or now - self._greeted_at > 0.9 * options.recovery_interval
-                ):
-                    await self._greet()
-                await run_passes(
-                    self.database,
-                    self._reporter,
-                    "drain" if forced else "worker",
-                    recovery if recover else None,
-                    schedules if schedule else None,
-                    self.loop.look,
-                )
-            except Exception as error:
-                self.pass_fault = error
-                self._reporter.fault(error)
-                self._aim()
-                await asyncio.sleep(retry_delay(failures))
-                failures += 1
-                if forced:
-                    self._passes_wanted.set()
-                continue
-
-            self.pass_fault, self.passed_at, failures = None, now, 0
-            self.passing = self._passes_wanted.is_set()
-            self._aim()
-            recover_at = now + options.recovery_interval if recover else recover_at
-            schedule_at = now + options.schedule_interval if schedule else schedule_at
-            pause = (
-                min(recover_at, schedule_at) - monotonic() if resident else options.poll_interval
-            )
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._passes_wanted.wait(), max(pause, 0.001))
 
     async def _record(self) -> None:
         while True:
@@ -248,6 +201,7 @@ class Run:
         deadlines = [shift.deadline for shift in self.shifts]
         claiming = self.opened and not self.closing and not self.refusal
         self.loop.planner.horizon = max(deadlines) if claiming and deadlines else -math.inf
+        self.passes.repeat(math.inf in deadlines)
         if drains := [shift for shift in self.shifts if shift.deadline < math.inf]:
             self._reporter.counts = max(drains, key=lambda shift: shift.deadline).counts
         self.loop.poke()
@@ -257,8 +211,8 @@ class Run:
             if not waiter.done() and (self.task.done() or condition()):
                 waiter.set_result(None)
 
-    def _finished(self, task: asyncio.Task[None]) -> None:
+    def _finished(self, _task: object) -> None:
         self.closing = True
-        if not task.cancelled() and (error := task.exception()) and self.opened:
+        if (error := self.crash) and self.opened:
             self._reporter.fault(error)
         self._notify()

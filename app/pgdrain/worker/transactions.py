@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
 
 import asyncpg
@@ -13,9 +13,9 @@ from pgdrain.errors import (
     ClaimLostError,
     ConfigurationError,
     DatabaseUnavailableError,
-    EnqueueError,
+    SchemaError,
 )
-from pgdrain.storage import drivers
+from pgdrain.storage import drivers, units
 from pgdrain.storage.database import UNAVAILABLE_STATES, Database, discard, is_open, literal
 from pgdrain.storage.enqueue import on_enqueue
 from pgdrain.worker.attempt import Attempt
@@ -23,6 +23,10 @@ from pgdrain.worker.options import Options
 
 _ROLLBACK_WAIT = 0.5
 _COMPLETE = "select pgdrain.complete_now(cast($1 as bigint), cast($2 as bigint))"
+_MAY_NOT_COMPLETE = (
+    "complete=True needs a unit of work that connects as the worker role (PGDRAIN_DATABASE_URL). "
+    "To run its statements as the app role, set handler_role."
+)
 
 
 class Transactions:
@@ -40,15 +44,7 @@ class Transactions:
         """The role that handlers' statements run as, unless it is simply the worker's own."""
         if self._unit_of_work is None:
             return self._role
-        try:
-            async with self._begin(self._role_setting()) as (_, connection):
-                return str(await drivers.run(connection, "select cast(current_user as text)", ()))
-        except EnqueueError:
-            raise ConfigurationError(
-                "unit_of_work must yield an AsyncSession, or an async SQLAlchemy, asyncpg or "
-                "psycopg connection, that is not in autocommit; or an object of your own that "
-                "holds one as `.session` or `.connection`."
-            ) from None
+        return await units.role_of(self._unit_of_work, self._role)
 
     @asynccontextmanager
     async def open(self, attempt: Attempt, complete: bool) -> AsyncIterator[Any]:
@@ -85,8 +81,12 @@ class Transactions:
             attempt.completing = True
             if self._role is not None:
                 await _set_local(connection, {"role": "none"})
-            if await drivers.run(connection, _COMPLETE, (attempt.claim.id, attempt.job_id)):
-                return
+            try:
+                if await drivers.run(connection, _COMPLETE, (attempt.claim.id, attempt.job_id)):
+                    return
+            except SchemaError:
+                attempt.log.error(_MAY_NOT_COMPLETE)  # a failure's own record has no message
+                raise ConfigurationError(_MAY_NOT_COMPLETE) from None
         raise ClaimLostError(
             "The job was cancelled, timed out or is already settled, so this transaction was "
             "rolled back."
@@ -141,19 +141,9 @@ class Transactions:
 async def _begin_hosts(
     unit_of_work: Callable[[], AbstractAsyncContextManager[Any]], scope: dict[str, str]
 ) -> AsyncIterator[tuple[Any, Any]]:
-    async with unit_of_work() as given:
-        connection = given
-        if not hasattr(given, "run_sync") and not hasattr(given, "transaction"):
-            connection = getattr(given, "session", None) or getattr(given, "connection", given)
-        # A bare session or pool connection has no transaction yet, and would never commit.
-        begin: AbstractAsyncContextManager[object] = nullcontext()
-        if hasattr(connection, "run_sync") and not connection.in_transaction():
-            begin = connection.begin()
-        elif isinstance(connection, asyncpg.Connection) and not connection.is_in_transaction():
-            begin = connection.transaction()
-        async with begin:
-            await _set_local(connection, scope)
-            yield given, connection
+    async with units.begin(unit_of_work) as (given, connection):
+        await _set_local(connection, scope)
+        yield given, connection
 
 
 async def _roll_back(connection: Connection, transaction: Any) -> None:
@@ -169,7 +159,5 @@ async def _roll_back(connection: Connection, transaction: Any) -> None:
 
 
 async def _set_local(connection: Any, settings: dict[str, str]) -> None:
-    if not settings:
-        return
     calls = (f"set_config('{name}', ${n}, true)" for n, name in enumerate(settings, 1))
     await drivers.run(connection, f"select {', '.join(calls)}", [*settings.values()])

@@ -16,7 +16,9 @@ _clock = count(1)
 class Line:
     """The known lanes of one kind: highest priority first, and then in turn."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, resumes: bool) -> None:
+        self.jammed = False
+        self._resumes = resumes  # a limited kind does not, since woken jobs land behind it
         self.turn: dict[int, str] = {}
         """For each priority, the place among the workspaces where the next turn starts."""
         self.held = 0
@@ -47,6 +49,7 @@ class Line:
             return
         levels: dict[int, list[Lane]] = {}
         for lane in found.lanes:
+            lane.at = lane.at if self._resumes else 0
             levels.setdefault(lane.priority, []).append(lane)
         if self.partial and len(levels) > 1:
             levels.popitem()  # the level that was cut short waits for a survey of its own
@@ -79,11 +82,12 @@ class Line:
 
     def advance(self, asked: list[tuple[Lane, int]], taken: Taken) -> None:
         """Move the lanes past what was claimed, and drop those that gave less than was asked."""
+        self.jammed = taken.jammed
         counts, end = Counter(taken.lanes), 0
         for n, (lane, quota) in enumerate(asked):
             lane.spent |= counts[n] < quota
-            if counts[n]:
-                end += counts[n]
+            end += counts[n]
+            if counts[n] and self._resumes:
                 lane.at, lane.id = max(
                     (lane.at, lane.id), (taken.times[end - 1], taken.ids[end - 1])
                 )

@@ -130,7 +130,7 @@ class Worker:
         run = self._run
         if run is None or not run.opened or run.closing:
             return Health(False, False, None)
-        silence = monotonic() - max(run.loop.answered_at, run.passed_at)
+        silence = monotonic() - max(run.loop.answered_at, run.passes.ran_at)
         stalled = silence > 2 * self._options.poll_interval + self._options.database_timeout
         ready = not (stalled or run.loop.fault or run.refusal)
         return Health(True, ready, timedelta(seconds=silence))
@@ -164,7 +164,7 @@ class Worker:
             drain.reason = "stopped"
             return drain.report()
         # Pumps come with every write, and need the passes no more often than a poll loop does.
-        since = monotonic() - (previous.passed_at if previous else -math.inf)
+        since = monotonic() - (previous.passes.ran_at if previous else -math.inf)
         passes = not drain.is_pump or since > self._options.schedule_interval
         run = await self._join(drain, end, passes=passes)
         for other in run.shifts if drain.is_pump else ():
@@ -178,7 +178,11 @@ class Worker:
         except BaseException:
             await self._leave(run, drain, min(close_by, monotonic() + _STOP_MARGIN))
             raise
-        fault = run.refusal or (None if drain.reason else run.loop.fault or run.pass_fault)
+        fault = (
+            run.crash
+            or run.refusal
+            or (None if drain.reason else run.loop.fault or run.passes.fault)
+        )
         if not await self._leave(run, drain, close_by):
             fault = fault or run.database.unavailable("no answer in time")
         if fault is not None:
@@ -190,7 +194,7 @@ class Worker:
             if not await run.until(run.task.done, by):
                 raise run.database.unavailable("an earlier run is still closing")
         if run is None or run.task.done():
-            passed_at = run.passed_at if run else -math.inf
+            passed_at = run.passes.ran_at if run else -math.inf
             run = self._run = Run(
                 self._url,
                 self.service,
@@ -199,15 +203,15 @@ class Worker:
                 self._reporter,
                 self._tasks,
             )
-            run.passed_at = passed_at
+            run.passes.ran_at = passed_at
         run.join(shift, passes=passes)
         return run
 
     async def _opened(self, run: Run, by: float) -> None:
         if not await run.until(lambda: run.opened or run.closing, by):
             raise run.database.unavailable("no answer in time")
-        if not run.opened and run.task.done() and not run.task.cancelled():
-            run.task.result()
+        if run.crash is not None:
+            raise run.crash
 
     async def _leave(self, run: Run, shift: Shift, by: float) -> bool:
         """End a shift. The last one out closes the run, and says whether all was saved."""
