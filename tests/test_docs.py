@@ -47,7 +47,32 @@ class Example:
     """Whose URL is DATABASE_URL."""
 
 
+REGISTER = """
+import jobs, pgdrain
+await pgdrain.migrate(os.environ["PGDRAIN_MIGRATION_URL"], jobs.service)
+"""
 EXAMPLES = [
+    Example(
+        ["README.md"],
+        steps={2: REGISTER},
+        last="""
+worker = pgdrain.Worker(os.environ["PGDRAIN_DATABASE_URL"], jobs.service)
+assert (await worker.drain(budget=jobs.timedelta(seconds=50))).completed == 1
+""",
+    ),
+    Example(
+        ["docs/limits.md"],
+        steps={1: REGISTER},
+        last="assert (job.state, purged.history) == ('cancelled', 1)",
+    ),
+    Example(
+        ["docs/schedules.md"],
+        steps={1: REGISTER},
+        last="""
+async with pgdrain.Client(os.environ["PGDRAIN_DATABASE_URL"]) as client:
+    assert [schedule.key for schedule in await client.schedules()] in (["1", "2"], ["2", "1"])
+""",
+    ),
     Example(
         ["docs/jobs.md"],
         steps={
@@ -163,7 +188,9 @@ async def test_the_examples_run(example, direct, tmp_path):
         assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("page", [page for example in EXAMPLES for page in example.pages])
+@pytest.mark.parametrize(
+    "page", ["README.md", *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))]
+)
 def test_links_lead_somewhere(page):
     text = BLOCK.sub("", (ROOT / page).read_text(encoding="utf-8"))
 
