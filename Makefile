@@ -11,7 +11,7 @@ run: .venv/for-run
 	$(BIN)/pgdrain dev $(ARGS)
 
 test: .venv/for-development
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=3 $(ARGS)
 
 lint: .venv/for-development
 	$(BIN)/ruff check .
