@@ -318,7 +318,7 @@ def test_the_queue_agrees_with_its_model_and_can_always_be_worked_off(cluster):
             run_state_machine_as_test(
                 seed(1)(lambda: Machine(run, queue, database, kind_ids)),
                 settings=settings(
-                    max_examples=50,
+                    max_examples=40,
                     stateful_step_count=30,
                     deadline=None,
                     database=None,

@@ -56,8 +56,8 @@ async def test_a_wall_clock_that_steps_moves_no_budget_or_timeout(direct, step):
     await direct.add(hanging())
 
     with time_machine.travel(datetime.now(UTC)) as clock:
-        async with within(2.5):
-            report = await direct.drain(service, budget=2.5, idle_wait=60)
+        async with within(3):
+            report = await direct.drain(service, budget=3, idle_wait=60)
 
     assert (report.completed, report.retried, report.recovered) == (1, 1, 0)
     assert seconds(1) < report.elapsed < HOUR

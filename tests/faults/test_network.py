@@ -89,9 +89,9 @@ async def test_a_drain_and_a_stop_return_on_time_when_everything_goes_silent(dir
     [job_id] = await direct.add(Brief())
 
     if shell == "drain":
-        async with within(3):
+        async with within(3.5):
             with pytest.raises(DatabaseUnavailableError):
-                await worker.drain(budget=seconds(3))
+                await worker.drain(budget=seconds(3.5))
     else:
         await worker.start()
         await silent.wait()

@@ -74,7 +74,7 @@ async def soak(jobs, seed):
         # Faults take about a quarter of the time, so the producers aim higher.
         rate = max(1.35 * jobs / (14 + jobs / 780), 100)
         fleet = Fleet(server, pooler, stack.enter_context(Processes()), urls, seed=seed, rate=rate)
-        await torment(fleet, server.url, jobs, pause=1 if jobs < 50_000 else 2)
+        await torment(fleet, server.url, jobs, pause=0.85 if jobs < 50_000 else 2)
         await work_off(server.url)
         await fleet.retire("worker")
         async with connected(server.url) as connection:

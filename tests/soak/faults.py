@@ -58,6 +58,7 @@ class Fleet:
             "drains frozen": lambda: self._freeze("drain"),
             "producers killed": lambda: self._replace("producer", signal.SIGKILL),
             "rounds of backends killed": self._kill_backends,
+            "rounds of claims expired early": self._expire_claims,
             "PostgreSQL crashes": lambda: asyncio.to_thread(self._server.restart, crash=True),
             "PostgreSQL restarts": lambda: asyncio.to_thread(self._server.restart),
             "PgBouncer crashes": lambda: asyncio.to_thread(self._pooler.restart),
@@ -118,6 +119,17 @@ class Fleet:
         await ended(process)
         if process.exitcode not in (0, -how):
             self.crashes.append(f"a {role} ended with status {process.exitcode}")
+
+    async def _expire_claims(self):
+        """As if the server's clock leapt. Unlike frozen workers, these suspect nothing."""
+        async with connected(self._server.url) as connection:
+            for _ in range(4):
+                await connection.execute(
+                    "update pgdrain.claim set expires_at = now() where id in "
+                    "(select id from pgdrain.claim for update skip locked)"
+                )
+                await connection.execute("select pgdrain.recover()")
+                await asyncio.sleep(0.25)
 
     async def _kill_backends(self):
         async with connected(self._server.url) as connection:
