@@ -9,7 +9,9 @@ begin
     if not exists (select from pg_namespace where nspname = 'pgdrain') then
         create schema pgdrain;
     end if;
-    if not exists (select from pg_tables where schemaname = 'pgdrain' and tablename = 'version') then
+    if not exists (
+        select from pg_tables where schemaname = 'pgdrain' and tablename = 'version'
+    ) then
         create table pgdrain.version (version_num varchar(32) primary key);
     end if;
 end $$;

@@ -55,7 +55,7 @@ from tests.support.queue import define
 
 SECOND = timedelta(seconds=1)
 EMAIL = "ann@example.com"
-WS = new_typeid("ws")
+WS = "ws_" + "0" * 26
 ROME = datetime(2027, 1, 1, 1, tzinfo=ZoneInfo("Europe/Rome"))
 WorkspaceId = Annotated[str, TypeId("ws")]
 
@@ -88,7 +88,7 @@ def bounded(item, most=3):
 @pytest.mark.parametrize(
     ("annotation", "good", "bad"),
     [
-        (WorkspaceId, WS, new_typeid("org")),
+        (WorkspaceId, WS, "org_" + "0" * 26),
         (Annotated[str, Ulid()], "01ARZ3NDEKTSV4RRFFQ69G5FAV", "81ARZ3NDEKTSV4RRFFQ69G5FAV"),
         (Annotated[str, ExternalId("cus_")], "cus_Nffr3", "cus_Ann Lee"),
         (Annotated[str, ExternalId("x-", alphabet="a-c", max_length=2)], "x-a-", "x-b"),

@@ -89,7 +89,11 @@ create table pgdrain.claim (
     expires_at timestamptz not null,
     beat_by timestamptz,
     job_ids bigint[] not null
-) with (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+) with (
+    autovacuum_vacuum_scale_factor = 0,
+    autovacuum_vacuum_threshold = 1000,
+    vacuum_truncate = false
+);
 alter table pgdrain.claim alter job_ids set storage external;
 
 -- A singleton, a limit and a rate are one thing: so many slots per key. A claimed job takes a
@@ -102,7 +106,11 @@ create table pgdrain.slot (
     priority smallint not null,         -- with workspace: whose turn it was
     workspace text collate "C" not null,
     rule text not null
-) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+) with (
+    autovacuum_vacuum_scale_factor = 0.02,
+    autovacuum_vacuum_threshold = 1000,
+    vacuum_truncate = false
+);
 
 create index slot_key on pgdrain.slot (key);
 create index slot_time on pgdrain.slot (kind, free_at) where free_at < 'infinity';

@@ -1,5 +1,6 @@
 -- What the app role calls. Each function runs in the caller's transaction and locks no shared row.
 
+-- Tells apart the jobs of one lane that may have different keys. Null if none can.
 create function pgdrain.variant(payload json, key_fields jsonb) returns integer
 language plpgsql immutable
 set search_path = pg_catalog, pg_temp
@@ -53,12 +54,14 @@ begin
                 kind, workspace, payload, priority, retry_limit, run_at, due, twin, variant,
                 scheduled_for, trace
             )
-            select settings.id, case when settings.scoped then payload ->> 'workspace_id' else '' end,
+            select settings.id,
+                case when settings.scoped then payload ->> 'workspace_id' else '' end,
                 payload, add.priority, settings.retry_limit, start, start = now,
                 -- A job with a time of its own is not absorbed before that time.
                 case when settings.singleton and (asked > now) is not true
                      then jsonb_hash_extended(payload::jsonb, settings.id) end,
-                case when settings.key_fields <> '[]' then pgdrain.variant(payload, settings.key_fields) end,
+                case when settings.key_fields <> '[]'
+                     then pgdrain.variant(payload, settings.key_fields) end,
                 add.scheduled_for, add.trace
             from json_array_elements(payloads[n]::json) as entry (payload)
             returning id
@@ -110,7 +113,8 @@ begin
                 '%s.%s is not an identifier. Store the text and pass its id', name, field.key);
         elsif field.value ? 'uuid' then
             -- One spelling, because keys and workspaces are compared as text.
-            payload := payload || jsonb_build_object(field.key, lower((payload -> field.key)::text)::jsonb);
+            payload := payload || jsonb_build_object(
+                field.key, lower((payload -> field.key)::text)::jsonb);
         end if;
     end loop;
     if problem is not null then

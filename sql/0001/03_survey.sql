@@ -56,7 +56,8 @@ begin
         select head.priority, lane.workspace::text, (date_part('epoch', lane.run_at) * 1e6)::bigint,
             lane.id
         from (
-            select onward.workspace, onward.run_at, onward.id from onward where onward.id is not null
+            select onward.workspace, onward.run_at, onward.id from onward
+            where onward.id is not null
             union all
             select * from wrapped
         ) as lane
@@ -75,7 +76,9 @@ language plpgsql stable
 set search_path = pg_catalog, pg_temp
 as $$
 begin
-    return (select run_at from pgdrain.job where kind = kind_id and not due order by run_at limit 1);
+    return (
+        select run_at from pgdrain.job where kind = kind_id and not due order by run_at limit 1
+    );
 end $$;
 
 -- Makes delayed jobs due, wakes parked ones, and lists up to `most` lanes for each kind.
@@ -132,5 +135,6 @@ begin
             )
         );
     end loop;
-    return json_build_object('lines', lines, 'seconds', date_part('epoch', clock_timestamp() - now));
+    return json_build_object(
+        'lines', lines, 'seconds', date_part('epoch', clock_timestamp() - now));
 end $$;

@@ -39,7 +39,8 @@ begin
     return array(
         with recursive walk (variant, id) as (
             select -2147483649, null::bigint
-            where not exists (select from pgdrain.paused_workspace where workspace = lane collate "C")
+            where not exists (
+                select from pgdrain.paused_workspace where workspace = lane collate "C")
             union all
             select head.* from walk, lateral (
                 select job.variant::bigint, job.id from pgdrain.job
@@ -72,7 +73,8 @@ begin
     ), keyed as (
         select job.id, listed.n, job.priority, job.workspace, rules.name, rules.slots, rules.period,
             hashtextextended(
-                rules.name || array(select job.payload ->> field from unnest(rules.per) as field)::text,
+                rules.name
+                    || array(select job.payload ->> field from unnest(rules.per) as field)::text,
                 kind_id
             ) as key
         from unnest(job_ids) with ordinality as listed (id, n)
@@ -120,7 +122,8 @@ as $$
 declare
     run record;
     absorbed integer;
-    allowance integer := 10000;
+    most constant integer := 10000;     -- the rest are absorbed by the next run
+    allowance integer := most;
 begin
     for run in
         select job.id, job.payload::jsonb, jsonb_hash_extended(job.payload::jsonb, kind_id) as hash
@@ -158,7 +161,7 @@ begin
         allowance := allowance - absorbed;
         exit when allowance = 0;
     end loop;
-    return 10000 - allowance;
+    return most - allowance;
 end $$;
 
 -- Parks those of the given locked jobs that have a full key. Returns how many.
@@ -224,27 +227,32 @@ begin
             returning *
         )
         select latest.*, (kind.policy -> rule ->> 'slots')::bigint as slots
-        from (select distinct on (key) * from gone order by key, free_at desc) as latest, pgdrain.kind
+        from (select distinct on (key) * from gone order by key, free_at desc) as latest,
+            pgdrain.kind
         where kind.id = kind_id and pgdrain.parked(kind_id, latest.key, 1) <> '{}'
     loop
-        room := least(1000, freed.slots - (select count(job_id) from pgdrain.slot where key = freed.key));
+        room := least(1000,
+            freed.slots - (select count(job_id) from pgdrain.slot where key = freed.key));
         continue when room <= 0;
 
         select min(priority) as priority, jsonb_agg(lane) as lanes, count(*) into first from (
             select * from pgdrain.lanes(
-                kind_id, freed.key, jsonb_build_object(freed.priority, freed.workspace || ' '), room)
+                kind_id, freed.key, jsonb_build_object(freed.priority, freed.workspace || ' '),
+                room)
             order by priority desc fetch first row with ties
         ) as lane;
         update pgdrain.job set gate = 0 where ctid = any ((
             select tids from pgdrain.pick(
-                kind_id, freed.key, first.priority, first.lanes, room / greatest(first.count, 1)::integer)
+                kind_id, freed.key, first.priority, first.lanes,
+                room / greatest(first.count, 1)::integer)
         )::tid[]);
         get diagnostics woken = row_count;
 
         if woken = 0 then
             -- Only paused workspaces are left. Their own lanes will hold them back.
             update pgdrain.job set gate = 0 where ctid = any (array(
-                select ctid from pgdrain.job where ctid = any (pgdrain.parked(kind_id, freed.key, 1000))
+                select ctid from pgdrain.job
+                where ctid = any (pgdrain.parked(kind_id, freed.key, 1000))
                 for update skip locked
             ));
         end if;
@@ -252,7 +260,8 @@ begin
         -- A woken job may be cancelled or paused before it takes the room, so look again.
         with earlier as (delete from pgdrain.slot where key = freed.key and job_id is null)
         insert into pgdrain.slot (key, free_at, kind, priority, workspace, rule)
-        select freed.key, now + case when woken < room then interval '0' else interval '1 second' end,
+        select freed.key,
+            now + case when woken < room then interval '0' else interval '1 second' end,
             kind_id, freed.priority, freed.workspace, freed.rule
         where pgdrain.parked(kind_id, freed.key, 1) <> '{}';
     end loop;
@@ -286,7 +295,8 @@ begin
     from pgdrain.keys(kind_id, running) where period is null;
 
     update pgdrain.job set gate = 0, variant = pgdrain.variant(payload, fields),
-        twin = case when new_policy ? 'singleton' and settled_at is null and (due or twin is not null)
+        twin = case when new_policy ? 'singleton' and settled_at is null
+                         and (due or twin is not null)
                     then jsonb_hash_extended(payload::jsonb, kind) end
     where kind = kind_id and claim is null
       and (gate <> 0 or (twin is not null) <> (new_policy ? 'singleton')

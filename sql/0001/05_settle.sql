@@ -69,7 +69,8 @@ set enable_seqscan = off
 set enable_bitmapscan = off
 as $$
 begin
-    perform from pgdrain.job where id = job_id and claim = claim_id and cancelled is null for update;
+    perform from pgdrain.job
+    where id = job_id and claim = claim_id and cancelled is null for update;
     if not found then
         return false;
     end if;
@@ -118,7 +119,8 @@ declare
     held pgdrain.job;
     settings pgdrain.kind;
 begin
-    select * into held from pgdrain.job where id = job_id and claim = claim_id for update skip locked;
+    select * into held from pgdrain.job
+    where id = job_id and claim = claim_id for update skip locked;
     if not found then
         perform from pgdrain.job where id = job_id and claim = claim_id;
         return case when found then 'locked' else 'stale' end;

@@ -18,7 +18,8 @@ begin
         select job.ctid, job.id from pgdrain.job
         where job.kind = kind_id and job.due and job.gate = key and job.priority = level
           and job.workspace = lane.workspace collate "C"
-          and (job.run_at, job.id) >= (to_timestamp(0) + lane.at * interval '1 microsecond', lane.id)
+          and (job.run_at, job.id)
+              >= (to_timestamp(0) + lane.at * interval '1 microsecond', lane.id)
           and job.claim is null
           and not exists (
               select from pgdrain.paused_workspace as paused
@@ -86,7 +87,8 @@ begin
         end if;
     end if;
     now := clock_timestamp();
-    admitted := case when settings.limited then pgdrain.admit(kind_id, picked.ids) else picked.ids end;
+    admitted := case when settings.limited then pgdrain.admit(kind_id, picked.ids)
+                     else picked.ids end;
 
     insert into pgdrain.claim (kind, claimed_at, expires_at, beat_by, job_ids)
     select kind_id, now, now + make_interval(secs => (request -> 'lease')::float8),
@@ -133,7 +135,8 @@ begin
         'details', (
             select json_object_agg(id, json_build_array(
                 failures + 1, failures >= retry_limit, date_part('epoch', scheduled_for), trace))
-            from pgdrain.job where id = any (case when absorbed > 0 then admitted else claimed.unusual end)
+            from pgdrain.job
+            where id = any (case when absorbed > 0 then admitted else claimed.unusual end)
         )
     );
 end $$;
@@ -176,7 +179,8 @@ begin
     lock table pgdrain.claim in row exclusive mode;
 
     for batch in
-        select * from jsonb_to_recordset(request -> 'completed') as entry (claim bigint, ids bigint[])
+        select * from jsonb_to_recordset(request -> 'completed')
+            as entry (claim bigint, ids bigint[])
     loop
         done := pgdrain.complete(batch.claim, batch.ids);
         completed := completed || json_build_array(done, array(
@@ -188,7 +192,8 @@ begin
     if request ? 'ended' then
         settled := array(
             select pgdrain.settle(
-                claim, id, outcome, code, retryable, location, make_interval(secs => delay), fingerprint)
+                claim, id, outcome, code, retryable, location, make_interval(secs => delay),
+                fingerprint)
             from jsonb_to_recordset(request -> 'ended') as entry (
                 claim bigint, id bigint, outcome text, code text, retryable boolean, location text,
                 delay float8, fingerprint text)
@@ -203,7 +208,8 @@ begin
         select * from jsonb_to_recordset(request -> 'running')
             as entry (claim bigint, ids bigint[], heartbeat float8)
     loop
-        update pgdrain.claim set beat_by = clock_timestamp() + make_interval(secs => batch.heartbeat)
+        update pgdrain.claim
+        set beat_by = clock_timestamp() + make_interval(secs => batch.heartbeat)
         where id = batch.claim and batch.heartbeat is not null;
         lost := lost || array(
             select unnest(batch.ids) except

@@ -30,7 +30,8 @@ begin
     more := false;
     for expired in
         select claim.*, kind.name,
-            case when beat_by < expires_at then 'jobs.heartbeat_lost' else 'jobs.timed_out' end as code
+            case when beat_by < expires_at then 'jobs.heartbeat_lost'
+                 else 'jobs.timed_out' end as code
         from pgdrain.claim join pgdrain.kind on kind.id = claim.kind
         where least(expires_at, beat_by) < clock_timestamp()
         order by claim.id for update of claim skip locked
@@ -42,7 +43,8 @@ begin
             select id, workspace, failures from pgdrain.job
             where id = any (expired.job_ids) and claim = expired.id
         loop
-            result := pgdrain.settle(expired.id, orphan.id, 'failed', expired.code, true, null, null, null);
+            result := pgdrain.settle(
+                expired.id, orphan.id, 'failed', expired.code, true, null, null, null);
             if result = 'locked' then
                 unfinished := true;
             elsif result <> 'stale' then
@@ -117,7 +119,9 @@ begin
         select * into recovered, more_to_recover from pgdrain.recover();
         more_to_clean := pgdrain.clean();
     end if;
-    if schedules is not null and pgdrain.begin_pass('schedule', make_interval(secs => schedules)) then
+    if schedules is not null
+        and pgdrain.begin_pass('schedule', make_interval(secs => schedules))
+    then
         due := array(
             select to_json(entry) from (
                 select next_at, kind, key, declared, cron, time_zone, planned,
@@ -163,7 +167,8 @@ begin
         continue when stored.next_at is distinct from entry.next_at;
 
         update pgdrain.schedule
-        set next_at = entry.following, planned = true, fired_at = coalesce(entry.occurrence, fired_at)
+        set next_at = entry.following, planned = true,
+            fired_at = coalesce(entry.occurrence, fired_at)
         where kind = entry.kind and key = entry.key and declared = entry.declared;
         if entry.occurrence is not null then
             perform pgdrain.add(

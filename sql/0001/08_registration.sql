@@ -44,14 +44,16 @@ begin
         insert into pgdrain.declared_schedule as old (
             kind, key, declared, cron, time_zone, workspace, payload, next_at, planned)
         select stored.id, key, true, value ->> 'cron', value ->> 'time_zone',
-            coalesce(value -> 'payload' ->> 'workspace_id', ''), (value -> 'payload')::json, now(), false
+            coalesce(value -> 'payload' ->> 'workspace_id', ''), (value -> 'payload')::json,
+            now(), false
         from jsonb_each(entry -> 'schedules')
         on conflict on constraint declared_schedule_pkey do update set
             cron = excluded.cron, time_zone = excluded.time_zone, workspace = excluded.workspace,
             payload = excluded.payload,
             next_at = case when (old.cron, old.time_zone) = (excluded.cron, excluded.time_zone)
                            then old.next_at else excluded.next_at end,
-            planned = old.planned and (old.cron, old.time_zone) = (excluded.cron, excluded.time_zone)
+            planned = old.planned
+                and (old.cron, old.time_zone) = (excluded.cron, excluded.time_zone)
         where (old.cron, old.time_zone, old.payload::jsonb)
             <> (excluded.cron, excluded.time_zone, excluded.payload::jsonb);
     end loop;

@@ -45,7 +45,8 @@ begin
     )
     select id, created_at, kind, workspace, payload, priority, retry_limit, now(), true, died_at,
         merged, scheduled_for, trace, code, retryable, location,
-        (select pgdrain.variant(payload, key_fields) from pgdrain.kind where id = gone.kind and limited)
+        (select pgdrain.variant(payload, key_fields) from pgdrain.kind
+            where id = gone.kind and limited)
     from gone;
     get diagnostics sent = row_count;
     return sent;
@@ -90,14 +91,16 @@ begin
     end if;
 
     delete from pgdrain.job where ctid = any (array(
-        select ctid from pgdrain.job where kind = any (kinds) and workspace = scope and claim is null
+        select ctid from pgdrain.job
+        where kind = any (kinds) and workspace = scope and claim is null
         order by kind, due, gate limit batch for update skip locked
     ));
     get diagnostics jobs = row_count;
     jobs := jobs + case when force then cardinality(running) else 0 end;
 
     delete from pgdrain.dead_letter where ctid = any (array(
-        select ctid from pgdrain.dead_letter where workspace = scope limit batch for update skip locked
+        select ctid from pgdrain.dead_letter
+        where workspace = scope limit batch for update skip locked
     ));
     get diagnostics letters = row_count;
 

@@ -53,7 +53,8 @@ begin
             provolatile, proisstrict, prosecdef, proconfig, prosrc))
     from pg_proc where pronamespace = home
     union all
-    select 'contents of inventory', md5(string_agg(entry::text, '' order by entry::text collate "C"))
+    select 'contents of inventory',
+        md5(string_agg(entry::text, '' order by entry::text collate "C"))
     from pgdrain.inventory as entry;
 end $$;
 

@@ -38,9 +38,12 @@ class Passes:
         self._changed = changed
         self._wake = asyncio.Event()
         self._requests = 0
+        self._shell = "drain"
         self._repeating = False
 
-    def request(self) -> None:
+    def request(self, shell: str) -> None:
+        # Cron's drains are noted apart from pumps, so that traffic cannot hide a dead cron.
+        self._shell = "drain" if self.pending and self._shell == "drain" else shell
         self.pending = True
         self._requests += 1
         self._wake.set()
@@ -62,7 +65,7 @@ class Passes:
                     await self._greet()
                     greet_at = now + 0.9 * recovery
                 if self.pending:
-                    await self._run_once("drain", 0, 0)
+                    await self._run_once(self._shell, 0, 0)
                     self.pending, self.ran_at = self._requests != requests, now
                 elif self._repeating:
                     await self._run_once(

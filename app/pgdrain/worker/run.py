@@ -71,10 +71,8 @@ class Run:
     def crash(self) -> BaseException | None:
         return self.task.exception() if self.task.done() and not self.task.cancelled() else None
 
-    def join(self, shift: Shift, *, passes: bool) -> None:
+    def join(self, shift: Shift) -> None:
         self.shifts.append(shift)
-        if passes:
-            self.passes.request()
         self._aim()
         self.loop.look()
 

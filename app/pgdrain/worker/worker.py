@@ -78,7 +78,7 @@ class Worker:
         if run and not run.closing and any(shift.deadline == math.inf for shift in run.shifts):
             return
         shift = Shift(math.inf)
-        run = await self._join(shift, math.inf, passes=False)
+        run = await self._join(shift, math.inf)
         try:
             await self._opened(run, math.inf)
         except BaseException:
@@ -119,7 +119,7 @@ class Worker:
     async def check(self) -> None:
         """Raise whatever would keep this worker from starting. It claims nothing."""
         shift = Shift(-math.inf)
-        run = await self._join(shift, math.inf, passes=False)
+        run = await self._join(shift, math.inf)
         try:
             await self._opened(run, math.inf)
         finally:
@@ -163,10 +163,11 @@ class Worker:
         if previous and previous.closing and not await previous.until(previous.task.done, end):
             drain.reason = "stopped"
             return drain.report()
-        # Pumps come with every write, and need the passes no more often than a poll loop does.
-        since = monotonic() - (previous.passes.ran_at if previous else -math.inf)
-        passes = not drain.is_pump or since > self._options.schedule_interval
-        run = await self._join(drain, end, passes=passes)
+        run = await self._join(drain, end)
+        if not drain.is_pump:
+            run.passes.request("drain")
+        elif monotonic() - run.passes.ran_at > self._options.schedule_interval:
+            run.passes.request("pump")  # pumps come with every write, and need them no more often
         for other in run.shifts if drain.is_pump else ():
             if isinstance(other, Drain) and other.is_pump and other.deadline < drain.deadline:
                 other.reason = "handed_over"
@@ -189,7 +190,7 @@ class Worker:
             raise fault
         return drain.report()
 
-    async def _join(self, shift: Shift, by: float, *, passes: bool) -> Run:
+    async def _join(self, shift: Shift, by: float) -> Run:
         while (run := self._run) is not None and run.closing and not run.task.done():
             if not await run.until(run.task.done, by):
                 raise run.database.unavailable("an earlier run is still closing")
@@ -204,7 +205,7 @@ class Worker:
                 self._tasks,
             )
             run.passes.ran_at = passed_at
-        run.join(shift, passes=passes)
+        run.join(shift)
         return run
 
     async def _opened(self, run: Run, by: float) -> None:

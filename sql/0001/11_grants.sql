@@ -4,32 +4,37 @@ select purpose, type, object, privilege, string_to_array(columns, ' ')
 from (values
     ('app', 'schema', 'pgdrain', 'usage', null),
     ('app', 'table', 'version', 'select', null),
-    ('app', 'table', 'kind', 'select', 'id name fields scoped retry_limit debounce singleton key_fields'),
+    ('app', 'table', 'kind', 'select',
+        'id name fields scoped retry_limit debounce singleton key_fields'),
     ('app', 'table', 'job', 'select', 'id'),
     ('app', 'table', 'job', 'insert',
         'kind workspace payload priority retry_limit run_at due twin variant scheduled_for trace'),
-    ('app', 'table', 'runtime_schedule', 'select', 'kind key declared cron time_zone next_at planned'),
+    ('app', 'table', 'runtime_schedule', 'select',
+        'kind key declared cron time_zone next_at planned'),
     ('app', 'table', 'runtime_schedule', 'insert delete', null),
-    ('app', 'table', 'runtime_schedule', 'update', 'cron time_zone workspace payload next_at planned'),
+    ('app', 'table', 'runtime_schedule', 'update',
+        'cron time_zone workspace payload next_at planned'),
     ('app', 'function', 'variant add enqueue set_schedule remove_schedule', 'execute', null),
 
-    ('worker', 'table', 'kind', 'select insert', null),
-    ('worker', 'table', 'kind', 'update', 'fingerprint fields scoped timeout retry_limit retry_delay '
-        'retry_max_delay keep_completed debounce paused turn'),
-    ('worker', 'table', 'declaration', 'select insert', null),
+    ('worker', 'table', 'kind declaration', 'select insert', null),
+    ('worker', 'table', 'kind', 'update', 'fingerprint fields scoped timeout retry_limit '
+        'retry_delay retry_max_delay keep_completed debounce paused turn'),
     ('worker', 'table', 'job claim slot history dead_letter total declared_schedule',
         'select insert update delete', null),
-    ('worker', 'table', 'runtime_schedule role inventory', 'select', null),
+    ('worker', 'table', 'runtime_schedule role inventory blueprint', 'select', null),
     ('worker', 'table', 'schedule pass', 'select update', null),
-    ('worker', 'table', 'blueprint', 'select', null),
-    ('worker', 'function', 'layout', 'execute', null),
-    ('worker', 'function', 'codes sample census causes list_queued list_running list_finished '
-        'stretches list_dead count_stored', 'execute', null),
     ('worker', 'table', 'paused_workspace', 'select insert delete', null),
-    ('worker', 'function', 'lanes next_due survey lock_kind parked heads keys admit merge park next_free '
-        'wake backoff free_slots '
-        'complete close complete_now discard settle pick pick_around take exchange begin_pass recover clean maintain '
-        'fire record register bypassed_tables greet cancel redrive purge', 'execute', null)
+    ('worker', 'function',              -- in the order of the files
+        'lanes next_due survey '
+        'lock_kind parked heads keys admit merge park next_free wake '
+        'backoff free_slots complete close complete_now discard settle '
+        'pick pick_around take exchange '
+        'begin_pass recover clean maintain fire record '
+        'register bypassed_tables greet '
+        'cancel redrive purge '
+        'codes sample census causes stretches list_queued list_running list_finished list_dead '
+        'count_stored '
+        'layout', 'execute', null)
 ) as entry (purpose, type, objects, privileges, columns),
     unnest(string_to_array(objects, ' ')) as object,
     unnest(string_to_array(privileges, ' ')) as privilege;
@@ -45,7 +50,9 @@ declare
     grantee text;
     entry record;
 begin
-    for grantee in select unnest(array[app_role, worker_role]) except select rolname::text from pg_roles loop
+    for grantee in
+        select unnest(array[app_role, worker_role]) except select rolname::text from pg_roles
+    loop
         continue when grantee is null;
         raise invalid_role_specification using message = format(
             'The role %s does not exist. Create it first: CREATE ROLE %1$s LOGIN PASSWORD ''...''.',

@@ -18,7 +18,8 @@ language sql stable
 set search_path = pg_catalog, pg_temp
 as $$
     select format('(%s,0)', page)::tid, format('(%s,0)', page + 1)::tid, step
-    from (select pg_relation_size(relation) / current_setting('block_size')::bigint) as size (pages),
+    from (select pg_relation_size(relation) / current_setting('block_size')::bigint)
+            as size (pages),
         lateral (select pages / 1000 + 1) as spacing (step),
         generate_series(0, pages - 1, step) as start,
         lateral (select start + abs(hashint8(start) % step)) as chosen (page)
@@ -107,7 +108,8 @@ as $$
         'kinds', array(
             select json_build_object(
                 'name', name, 'paused', paused, 'limited', limited, 'running', running,
-                'waiting', json_build_object('value', greatest(ready - running, 0), 'estimated', not ready_exact),
+                'waiting', json_build_object('value', greatest(ready - running, 0), 'estimated',
+                    not ready_exact),
                 'delayed', json_build_object('value', delayed, 'estimated', not delayed_exact),
                 'oldest', (
                     select to_json(oldest) from (
@@ -115,7 +117,8 @@ as $$
                          where kind = kinds.id and due and claim is null order by run_at limit 1)
                         union all
                         (select id, nullif(workspace, ''), run_at from pgdrain.job
-                         where kind = kinds.id and not due and run_at <= now() order by run_at limit 1)
+                         where kind = kinds.id and not due and run_at <= now() order by run_at
+                         limit 1)
                         order by run_at limit 1
                     ) as oldest))
             from kinds order by name collate "C"
@@ -124,7 +127,8 @@ as $$
             select json_build_object(
                 'workspace', workspace, 'running', running,
                 'waiting', json_build_object(
-                    'value', waiting, 'estimated', exists (select from kinds where not ready_exact)),
+                    'value', waiting, 'estimated',
+                    exists (select from kinds where not ready_exact)),
                 'paused', exists (
                     select from pgdrain.paused_workspace as paused
                     where paused.workspace = busiest.workspace))
@@ -156,7 +160,8 @@ as $$
             select from pgdrain.dead_letter where (kind, code) >= (cause.kind, cause.code)
               and kind = cause.kind and code = cause.code order by kind, code limit cap
         ) as letters) as letters
-        from cause, (select greatest(500, 20000 / greatest(count(*), 1)) as cap from cause) as allowance
+        from cause, (select greatest(500, 20000 / greatest(count(*), 1)) as cap from cause)
+            as allowance
     ), estimated as materialized (
         select kind, code, sum(weight) as letters, max(weight) = 1 as whole
         from pgdrain.sample('pgdrain.dead_letter') as page, lateral (
@@ -249,18 +254,21 @@ begin
                 with wanted as not materialized (
                     select kind, due, gate, priority, workspace, run_at, id from pgdrain.job
                     where kind = part.kind and due = part.due and claim is null
-                      and case when stretch.level is null then gate between stretch.low and stretch.high
+                      and case when stretch.level is null
+                          then gate between stretch.low and stretch.high
                                else gate = 0 and priority = stretch.level end
                       and (scope is null or workspace = scope)
                       and (part.due or run_at > earliest and run_at <= latest)
                 )
                 -- The index has priority descending, so no one comparison says "after".
                 select json_build_array(id, to_json(hit)) from (
-                    (select * from wanted where resumed and gate = last.gate and priority = last.priority
+                    (select * from wanted
+                        where resumed and gate = last.gate and priority = last.priority
                        and (workspace, run_at, id) > (last.workspace, last.run_at, last.id)
                      order by workspace, run_at, id limit most)
                     union all
-                    (select * from wanted where resumed and gate = last.gate and priority < last.priority
+                    (select * from wanted
+                        where resumed and gate = last.gate and priority < last.priority
                      order by priority desc, workspace, run_at, id limit most)
                     union all
                     (select * from wanted where not resumed or gate > last.gate
@@ -288,7 +296,8 @@ as $$
             select id, workspace from pgdrain.job
             where job.id = any (claim.job_ids) and job.claim = claim.id offset 0
         ) as held
-        where (kind_id is null or claim.kind = kind_id) and (scope is null or held.workspace = scope)
+        where (kind_id is null or claim.kind = kind_id)
+            and (scope is null or held.workspace = scope)
           and (after is null or held.id > after::bigint)
         order by held.id limit most
     ))
@@ -332,7 +341,8 @@ set enable_seqscan = off
 as $$
 declare
     -- Walking down the ids could pass every newer letter on its way to an old cause.
-    by_cause boolean := num_nonnulls(kind_id, cause) > 0 and num_nonnulls(since, until, job_ids) = 0;
+    by_cause boolean := num_nonnulls(kind_id, cause) > 0
+        and num_nonnulls(since, until, job_ids) = 0;
 begin
     return (
         with wanted as not materialized (
@@ -343,7 +353,8 @@ begin
               and (below is null or id < below)
         )
         select case
-            when counting then (select to_json(count(*)) from (select from wanted limit most) as hit)
+            when counting
+                then (select to_json(count(*)) from (select from wanted limit most) as hit)
             when by_cause then to_json(array(
                 select hit.id from pgdrain.kind, unnest(pgdrain.codes()) as each (code), lateral (
                     -- As a range, so that only dead_letter_cause gives this order.
