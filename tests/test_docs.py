@@ -54,8 +54,9 @@ await pgdrain.migrate(os.environ["PGDRAIN_MIGRATION_URL"], jobs.service)
 EXAMPLES = [
     Example(
         ["README.md"],
-        steps={2: REGISTER},
-        last="""
+        last=REGISTER
+        + """
+await asyncio.to_thread(__import__, "order")
 worker = pgdrain.Worker(os.environ["PGDRAIN_DATABASE_URL"], jobs.service)
 assert (await worker.drain(budget=jobs.timedelta(seconds=50))).completed == 1
 """,
@@ -114,7 +115,7 @@ context.run_migrations()
 """,
         },
         last="""
-del os.environ["PGDRAIN_DATABASE_URL"]
+del os.environ["PGDRAIN_DATABASE_URL"]  # one role does everything
 os.environ["PGDRAIN_PUMP_IDLE_WAIT"] = "0s"
 import alembic.command, alembic.config, dataclasses, httpx
 from shop.db import Order, Session

@@ -1,3 +1,4 @@
+import asyncpg
 import pytest
 
 from pgdrain import Limit, Schedule, doctor, migrate, migration_sql, set_schedule
@@ -202,3 +203,11 @@ async def test_unreadable_schedules_are_named_without_their_payloads(direct):
 
     assert [finding.problem.rpartition(": ")[2] for finding in findings] == ["'text'.", "'zone'."]
     assert "example.com" not in repr(findings)
+
+
+async def test_a_unit_of_work_that_may_not_complete_jobs_is_a_warning(direct):
+    async with asyncpg.create_pool(direct.app_url, min_size=0) as pool:
+        service = await direct.register({define(): nothing}, unit_of_work=pool.acquire)
+        [finding] = await doctor(direct.worker_url, service)
+
+    assert (finding.severity, "complete=True" in finding.problem) == ("warning", True)

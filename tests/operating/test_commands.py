@@ -155,7 +155,7 @@ async def test_an_expected_error_is_one_line_with_its_exit_code(queue, pgdrain):
         (["purge", SECRET], 2, "not a workspace's id"),
         (["enqueue", "mail.send", SECRET], 2, "not JSON"),
         (["enqueue", "mail.send", json.dumps({"n": SECRET})], 2, "not an identifier"),
-        (["enqueue", "mail.sned"], 2, "no job of that name"),
+        (["enqueue", "mail.sned"], 2, "Did you mean mail.send"),
     ]:
         result = await pgdrain(*arguments)
         assert (result.code, result.err.count("\n")) == (code, 1), arguments

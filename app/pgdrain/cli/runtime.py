@@ -53,6 +53,11 @@ def migrate(
     run(pgdrain.migrate(url, loaded, **roles))
     names = ", ".join(sorted(job.spec.name for job in loaded.catalog))
     typer.echo(f"Migrated {parse_url(url).address}. Registered {names}.")
+    if settings.migration_url and not any(roles.values()):
+        typer.echo(
+            "No roles were named, so no grant changed. If the app or the worker connects as "
+            "another role for the first time, pass --app-role and --worker-role."
+        )
 
 
 def serve(

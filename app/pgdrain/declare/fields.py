@@ -65,7 +65,8 @@ def shape_of(label: str, annotation: Any, metadata: Iterable[object] = ()) -> Sh
             return Shape(is_id=True)
         raise DefinitionError(
             f"{label} is free text. Payloads hold identifiers only: store the text and pass its "
-            'id. If it is an id, say which kind: Annotated[str, TypeId("prefix")].'
+            'id. If it is an id, say which kind: UUID, Annotated[str, TypeId("ws")] or '
+            'Annotated[str, ExternalId("cus_")].'
         )
     if any(isinstance(mark, Identifier) for mark in marks):
         raise DefinitionError(

@@ -27,8 +27,8 @@ def schema_error(sqlstate: str | None) -> SchemaError | None:
     if sqlstate == "42501":
         return SchemaError(
             "This database role may not do that. The app role only enqueues; all else needs the "
-            "worker role (PGDRAIN_DATABASE_URL). To grant them, run the migration step with "
-            "--app-role and --worker-role."
+            "worker role: set PGDRAIN_DATABASE_URL to its URL. To grant the two, run the migration "
+            "step with --app-role and --worker-role."
         )
     return None
 
@@ -80,6 +80,14 @@ class Database:
             )
         except asyncpg.ClientConfigurationError as error:
             raise ConfigurationError(f"The database URL cannot be used: {error}") from None
+        except (
+            asyncpg.InvalidAuthorizationSpecificationError,
+            asyncpg.InvalidCatalogNameError,
+        ) as error:
+            raise DatabaseUnavailableError(
+                f"The server at {self._target.address} refused the login: {error}. Check the "
+                "URL's user, password and database."
+            ) from None
         except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
             raise self.unavailable(str(error) or "no answer in time") from None
         connection.generation = self._generation

@@ -27,6 +27,9 @@ from pgdrain.storage.units import role_of
 
 _TIMEOUT = 10.0
 _MIGRATE = "Run the migration step: pgdrain migrate module:service."
+_MAY_COMPLETE = (
+    "select has_function_privilege($1, 'pgdrain.complete_now(bigint, bigint)', 'execute')"
+)
 _USE_WORKER_ROLE = (
     "Connect as the worker role (PGDRAIN_DATABASE_URL). If this is that role, run the migration "
     "step with --worker-role."
@@ -198,6 +201,7 @@ async def _row_security(
     if unit_of_work is not None:
         try:
             async with asyncio.timeout(_TIMEOUT):
+                login = await role_of(unit_of_work, None)
                 role = await role_of(unit_of_work, role)
         except Exception as error:
             # The host's errors can quote its URL.
@@ -205,6 +209,13 @@ async def _row_security(
             problem = f"The unit of work does not open: {reason}"
             yield Finding("connection", problem, "Check unit_of_work, and the URL that it uses.")
             return
+        if not (await database.fetch(_MAY_COMPLETE, login))[0][0]:
+            yield Finding(
+                "grants",
+                f"The unit of work connects as {login}, so a handler's complete=True will fail.",
+                "If any handler uses it, give the jobs an engine on PGDRAIN_DATABASE_URL.",
+                "warning",
+            )
 
     greeting = await database.call("select pgdrain.greet('', '{}', $1)", role)
     if unit_of_work is None and not greeting["role_usable"]:

@@ -33,8 +33,9 @@ _STALE_STATEMENT = {"asyncpg.InvalidCachedStatementError", "asyncpg.OutdatedSche
 _TRANSIENT_STATES = (*UNAVAILABLE_STATES, "40001", "40003", "40P01", "55P03", "57014", "25P04")
 _UNREACHABLE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 
-# In order: a JSONDecodeError is also a ValueError.
+# In order: the first and a JSONDecodeError are also ValueErrors.
 _BUGS = (
+    ("jobs.unexpected_failure", {"pgdrain.ConfigurationError"}),
     ("jobs.invariant_failure", {"builtins.AssertionError"}),
     ("jobs.type_failure", {"builtins.TypeError"}),
     ("jobs.syntax_failure", {"builtins.SyntaxError", "json.JSONDecodeError"}),

@@ -62,6 +62,7 @@ class Client(Jobs, Schedules, Overview):
     ) -> int:
         """Enqueue without the job's class. Only a worker checks the payload in full."""
         _, _, *options, _ = Batch([], delay, run_at, priority).arguments
+        await self._kind_id(name)  # refuses a misspelt name, with a suggestion
         statement = "select pgdrain.enqueue($1, $2::text::jsonb, $3, $4, $5)"
         try:
             ((job_id,),) = await self._database.fetch(statement, name_of(name), payload, *options)
