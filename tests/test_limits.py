@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 from pgdrain import Limit, Rate, enqueue
 from tests.support.queue import Held, define, eventually, nothing, seconds
@@ -192,3 +193,27 @@ async def test_removing_a_limit_frees_the_jobs_behind_it(direct):
 
     assert (await direct.drain(await direct.register({plain: nothing}))).completed == 4
     assert await direct.count("slot") == 0
+
+
+async def test_a_slow_start_does_not_spend_the_rate_on_jobs_that_never_ran(direct):
+    rated = define(rate=Rate(10, every=seconds(3600)))
+
+    async def handle(job, ctx):
+        time.sleep(0.3 if job.n == 0 else 0)
+
+    service = await direct.register({rated: handle})
+    await direct.add(*(rated(n=n) for n in range(10)))
+
+    assert (await direct.drain(service)).completed == 10
+
+
+async def test_a_payload_from_before_a_key_field_has_its_defaults_key(direct):
+    single, handler = define(singleton=["key"]), Held()
+    service = await direct.register({single: handler})
+    await direct.add(single(n=1))
+    await direct.owner.execute("update pgdrain.job set payload = payload::jsonb - 'key'")
+    await direct.add(single(n=2))
+
+    await direct.start(service)
+
+    await parked(direct, 1)

@@ -3,7 +3,7 @@ import asyncio
 import asyncpg
 import pytest
 
-from pgdrain import ClaimLostError, ConfigurationError, SystemJob, enqueue
+from pgdrain import ClaimLostError, ConfigurationError, Retry, SystemJob, enqueue
 from tests.support.queue import define, eventually, nothing, seconds
 
 Job, System = define(), define("test.system", base=SystemJob)
@@ -202,3 +202,79 @@ async def test_a_table_that_changes_under_a_prepared_statement_costs_one_retry(d
     await direct.add(Job())
 
     assert (await direct.drain(service)).retried == 1
+
+
+async def test_an_outage_does_not_lift_the_refusal_of_a_role_that_bypasses_a_policy(direct):
+    events = []
+    service = await direct.register({Job: nothing})
+    worker = await direct.start(
+        service, direct.owner_url, recovery_interval=seconds(0.05), on_error=events.append
+    )
+    await direct.owner.execute(NOTES)
+    await eventually(lambda: not worker.health.ready)
+    [job_id] = await direct.add(Job())
+
+    await direct.owner.execute("""
+        create or replace function pgdrain.bypassed_tables(role_name text) returns text[]
+        language plpgsql as 'begin raise connection_failure; end'""")
+    faults = len(events)
+    await eventually(lambda: len(events) >= faults + 3)
+
+    assert await direct.state(job_id) == "waiting"
+
+
+async def test_waiting_for_a_connection_costs_no_job_a_retry(direct):
+    brief = define(timeout=1, retry=Retry(limit=0))
+
+    async def handle(job, ctx):
+        async with ctx.transaction():
+            await asyncio.sleep(0.1)
+
+    service = await direct.register({brief: handle})
+    await direct.add(*(brief(n=n) for n in range(50)))
+
+    report = await direct.drain(service, max_connections=4)
+
+    assert (report.completed, report.dead) == (50, 0)
+    assert report.interrupted < 70
+
+
+async def test_a_handler_that_waits_for_its_own_connection_does_use_its_retries(direct):
+    brief = define(timeout=0.3, retry=Retry(limit=0))
+
+    async def handle(job, ctx):
+        async with ctx.transaction(), ctx.transaction():
+            pass
+
+    service = await direct.register({brief: handle})
+    await direct.add(brief())
+
+    assert (await direct.drain(service, max_connections=2)).dead == 1
+
+
+async def test_code_after_the_completion_is_not_stopped_for_want_of_heartbeats(direct):
+    beating, ended = define(heartbeat=seconds(1)), []
+
+    async def handle(job, ctx):
+        async with ctx.transaction(complete=True):
+            pass
+        await asyncio.sleep(1.6)
+        ended.append(job)
+
+    service = await direct.register({beating: handle})
+    await direct.add(beating())
+
+    assert ((await direct.drain(service)).completed, len(ended)) == (1, 1)
+
+
+async def test_a_busy_pool_of_the_hosts_does_not_hold_up_the_passes(direct):
+    async with asyncpg.create_pool(direct.worker_url, min_size=0, max_size=1) as pool:
+        service = await direct.register({Job: nothing}, unit_of_work=pool.acquire)
+        worker = await direct.start(service, recovery_interval=seconds(0.05))
+        async with pool.acquire():
+            for _ in range(3):
+                await direct.owner.execute("update pgdrain.pass set ran_at = null")
+                await eventually(
+                    lambda: direct.count("pass", "name = 'recovery' and ran_at is not null"), 10
+                )
+        await worker.stop()

@@ -1,4 +1,5 @@
 import asyncio
+import time
 from collections import Counter
 
 import pytest
@@ -131,3 +132,59 @@ async def test_many_priorities_all_run_in_order(direct, workspaces):
     await direct.drain(service, poll_interval=seconds(2))
 
     assert [job.n for job in seen] == [n for n in range(79, -1, -1) for _ in range(workspaces)]
+
+
+async def test_a_handler_that_hogs_the_event_loop_does_not_stop_claims(direct):
+    seen, handle = recorder()
+
+    async def hog(job, ctx):
+        await direct.add(Job())
+        while not seen:
+            time.sleep(0.2)
+            await asyncio.sleep(0)
+
+    hogging = define("test.hog", timeout=15)
+    service = await direct.register({hogging: hog, Job: handle})
+    await direct.add(hogging())
+
+    assert (await direct.drain(service)).completed == 2
+
+
+async def test_a_locked_urgent_job_holds_up_no_other(direct):
+    seen, handle = recorder()
+    service = await direct.register({Job: handle})
+    await direct.add(Job(n=-1), priority=9)
+    async with direct.owner.transaction():
+        await direct.owner.execute("select from pgdrain.job for update")
+        await direct.start(service)
+        await asyncio.sleep(1.5)  # until the worker rests longest between tries
+        await direct.add(Job())
+
+        await eventually(lambda: seen == [Job()], 10)
+
+
+async def test_a_burst_of_delayed_jobs_does_not_hide_a_later_one(direct):
+    seen, handle = recorder(0.3)
+    service = await direct.register({Job: handle})
+    await direct.fill(Job(), 60_000, delay=seconds(0.001))
+    await direct.add(Job(workspace_id=2), delay=seconds(0.001))
+
+    await direct.start(service, concurrency=1)
+
+    await eventually(lambda: Job(workspace_id=2) in seen)
+    assert len(seen) < 20
+
+
+async def test_long_kinds_together_leave_a_slot_even_after_a_quick_job(direct):
+    longs = [define(f"test.long{n}", timeout=3600) for n in range(2)]
+    handler = Held(lambda job: job.n > 0)
+    service = await direct.register(dict.fromkeys([*longs, Job], handler))
+    await direct.add(*(long() for long in longs))
+    await direct.start(service, concurrency=10)
+    await direct.emptied()
+    await direct.add(*(long(n=1) for long in longs for _ in range(50)))
+    await handler.has_started(2 + 9)
+
+    [quick] = await direct.add(Job())
+
+    await direct.reaches(quick, "completed")

@@ -89,7 +89,9 @@ set enable_incremental_sort = off
 as $$
 declare
     now timestamptz := clock_timestamp();
+    batch constant integer := 2000;
     asked record;
+    made_due integer;
     next_due timestamptz;
     next_free timestamptz;
     lines json[] := '{}';
@@ -110,6 +112,7 @@ begin
             continue;
         end if;
 
+        made_due := 0;
         next_due := pgdrain.next_due(asked.id);
         if next_due <= now then
             update pgdrain.job set due = true,
@@ -117,8 +120,9 @@ begin
                             then jsonb_hash_extended(payload::jsonb, kind) end
             where ctid = any (array(
                 select ctid from pgdrain.job where kind = asked.id and not due and run_at <= now
-                order by run_at limit 2000 for update skip locked
+                order by run_at limit batch for update skip locked
             ));
+            get diagnostics made_due = row_count;
             next_due := pgdrain.next_due(asked.id);
         end if;
 
@@ -127,6 +131,7 @@ begin
         lines := lines || json_build_object(
             'kind', asked.id,
             'turn', asked.turn,
+            'behind', made_due = batch,
             'due_in', date_part('epoch', next_due - now),
             'free_in', date_part('epoch', next_free - now),
             'lanes', array(

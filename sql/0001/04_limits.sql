@@ -68,13 +68,16 @@ begin
     with rules as materialized (
         select entry.key as name, (entry.value ->> 'slots')::bigint as slots,
             make_interval(secs => (entry.value ->> 'period')::float8) as period,
-            array(select jsonb_array_elements_text(entry.value -> 'per')) as per
+            array(select jsonb_array_elements_text(entry.value -> 'per')) as per, kind.fields
         from pgdrain.kind, jsonb_each(kind.policy) as entry where kind.id = kind_id
     ), keyed as (
         select job.id, listed.n, job.priority, job.workspace, rules.name, rules.slots, rules.period,
             hashtextextended(
-                rules.name
-                    || array(select job.payload ->> field from unnest(rules.per) as field)::text,
+                -- A payload from before a field was added reads as its default.
+                rules.name || array(
+                    select coalesce(job.payload ->> field, rules.fields -> field ->> 'default')
+                    from unnest(rules.per) as field
+                )::text,
                 kind_id
             ) as key
         from unnest(job_ids) with ordinality as listed (id, n)
@@ -137,7 +140,7 @@ begin
             delete from pgdrain.job where ctid = any (array(
                 select ctid from pgdrain.job
                 where twin = run.hash and kind + 0 = kind_id and payload::jsonb = run.payload
-                  and claim is null
+                  and claim is null         -- "+ 0" keeps the planner to job_twin
                 limit allowance for update skip locked
             ))
             returning *

@@ -113,7 +113,7 @@ declare
     more_to_clean boolean := false;
     due json[] := '{}';
 begin
-    perform pgdrain.begin_pass(shell, '0');
+    perform pgdrain.begin_pass(shell, '0');     -- notes a worker or drain; a pump has no row
     if recovery is not null and pgdrain.begin_pass('recovery', make_interval(secs => recovery)) then
         lock table pgdrain.claim in row exclusive mode;
         select * into recovered, more_to_recover from pgdrain.recover();

@@ -139,6 +139,8 @@ async def test_schedules_are_listed_run_and_removed(queue, pgdrain):
     assert (await pgdrain("schedules", "remove", "mail.send", "--yes")).code == 1
     assert (await pgdrain("schedules", "remove", "mail.send", "[bold]a", "--yes")).code == 0
     assert len((await pgdrain("schedules", "--json")).json["items"]) == 1
+    assert (await pgdrain("schedules", "remove", "mail.send", "--declared", "--yes")).code == 0
+    assert (await pgdrain("schedules", "--json")).json["items"] == []
 
 
 async def test_an_expected_error_is_one_line_with_its_exit_code(queue, pgdrain):

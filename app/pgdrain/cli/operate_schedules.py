@@ -90,16 +90,21 @@ def run(
 def remove(
     name: JobName,
     key: Key = "default",
+    declared: Annotated[
+        bool, typer.Option("--declared", help="One left behind by a job that left the catalog.")
+    ] = False,
     yes: Yes = False,
     as_json: AsJson = False,
     database_url: DatabaseUrl = None,
 ) -> None:
     """Remove a schedule that was set at run time."""
     confirm(f"Remove the schedule {key!r} of {name}?", yes)
-    removed = call(database_url, lambda client: client.remove_schedule(name, key))
+    removed = call(
+        database_url, lambda client: client.remove_schedule(name, key, declared=declared)
+    )
     if not removed:
         raise PgdrainError(
-            f"That job has no run-time schedule with the key {key!r}. See `pgdrain schedules`. "
-            "One that the code declares goes when the code drops it."
+            f"That job has no such schedule with the key {key!r}. See `pgdrain schedules`. One "
+            "that the code declares goes when the code drops it, or with --declared."
         )
     answer(as_json, "Removed the schedule.", removed=True)

@@ -50,6 +50,10 @@ class Take:
     jammed: bool = False
     """Look past the head of each lane, where the last take left a full key's jobs to park."""
 
+    @property
+    def jobs(self) -> int:
+        return sum(quota for _, quota in self.lanes)
+
 
 @dataclass(slots=True)
 class Request:
@@ -88,8 +92,14 @@ class Surveyed(NamedTuple):
     turn: dict[int, str]
     due_in: float | None
     free_in: float | None
+    behind: bool
+    """It made a full batch of delayed jobs due, so there are likely more."""
     refused: bool
     """The stored policy is not this code's."""
+
+    @property
+    def waits(self) -> list[float]:
+        return [wait for wait in (self.due_in, self.free_in) if wait is not None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,6 +155,7 @@ def _surveyed(line: dict[str, Any]) -> Surveyed:
         {int(priority): workspace for priority, workspace in line.get("turn", {}).items()},
         line.get("due_in"),
         line.get("free_in"),
+        line.get("behind", False),
         line.get("refused", False),
     )
 

@@ -12,7 +12,7 @@ from pgdrain.declare.job import Job
 from pgdrain.logs import logger
 from pgdrain.storage.exchange import Outcome
 from pgdrain.worker.kinds import Kind
-from pgdrain.worker.outcomes import UNEXPECTED, location_of, outcome_of
+from pgdrain.worker.outcomes import INTERRUPTED, TIMED_OUT, UNEXPECTED, location_of, outcome_of
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -52,6 +52,10 @@ class Attempt(Context[Any, Any]):
     task: asyncio.Task[None] | None = None
     stopped: Outcome | None = None
     """Why the worker cancelled the handler. It stands whatever the handler does next."""
+    transactions = 0
+    """How many it has open, or is waiting to open."""
+    waited = 0.0
+    """The time that it spent queueing behind other jobs for a connection."""
     completing = False
     committed = False
     """Its completion committed in the handler's own transaction."""
@@ -99,9 +103,11 @@ class Attempt(Context[Any, Any]):
     def outcome(self, error: BaseException | None) -> Outcome | None:
         """What to settle, now that the handler has returned or raised. None is a completion."""
         kind = self.claim.kind
-        if error is None:
-            return self.stopped
         reason = self.stopped
+        if reason is TIMED_OUT and self.waited > kind.timeout / 4:
+            reason = INTERRUPTED  # the worker took on too much, which is not the job's failure
+        if error is None:
+            return reason
         if reason is None and isinstance(error, asyncio.CancelledError):
             reason = _CANCELLED_ITSELF
         if reason is not None:

@@ -54,7 +54,7 @@ class Drain(Shift):
         linger = max(self.began, planner.active_at) + self.idle_wait
         waiting = self.idle_wait and loop.quiet_at < linger
         if waiting and any(planner.fits(kind, now) for kind in kinds):
-            planner.poll_at = min(planner.poll_at, linger, loop.quiet_at + _LINGER_POLL)
+            planner.surveys.poll_by(min(linger, loop.quiet_at + _LINGER_POLL))
             return False
         if self.is_pump and any(
             kind.debounce

@@ -10,6 +10,8 @@ from pgdrain.worker.turns import Line
 
 # Jobs that end within this many seconds may be claimed before a slot is free for them.
 _QUICK = 0.05
+_LONG_TIMEOUT = 60.0
+_UNBOUNDED = 1_000_000
 
 
 class Kind:
@@ -22,6 +24,7 @@ class Kind:
         self.keyed = any(rule["per"] not in ([], ["workspace_id"]) for rule in self.policy.values())
         """Jobs of one workspace can have different keys."""
         self.timeout = spec.timeout.total_seconds()
+        self.long = self.timeout > _LONG_TIMEOUT
         self.heartbeat = spec.heartbeat.total_seconds() if spec.heartbeat else None
         self.debounce = spec.debounce.total_seconds() if spec.debounce else 0.0
         self.retry_on = spec.retry_on
@@ -34,6 +37,7 @@ class Kind:
         self.line = Line(resumes=not self.policy)
         self.pace = float("inf")
         """The recent running time of one job."""
+        self.most_held = _UNBOUNDED
         self.due_at: float | None = None
         """When its next delayed job is due, on the monotonic clock."""
         self.refused = False
@@ -43,6 +47,13 @@ class Kind:
     def claims_ahead(self) -> bool:
         """Whether its jobs may wait here for a slot. One that holds a limit's slot may not."""
         return self.pace < _QUICK and not self.policy
+
+    def waited(self, seconds: float, connections: int) -> None:
+        """Hold fewer jobs while they queue for connections for much of their timeout."""
+        if seconds > self.timeout / 8:
+            self.most_held = max(min(self.most_held, self.line.held) // 2, connections)
+        elif self.most_held <= self.line.held:
+            self.most_held += 1
 
     def observe(self, seconds: float) -> None:
         """Slow down at once, and speed up by halves."""

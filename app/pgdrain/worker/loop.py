@@ -70,7 +70,7 @@ class Loop:
     def look(self) -> None:
         """Survey now: there may be jobs that no earlier survey could see."""
         self._looked_at = monotonic()
-        self.planner.poll_at = 0.0
+        self.planner.surveys.poll_by(0)
         self.quiet_at = None
         self.poke()
 
@@ -127,8 +127,8 @@ class Loop:
         if beats and due <= now:
             # Cut off for a whole heartbeat, a job may already be running elsewhere.
             for attempt in self.runners.running:
-                claim = attempt.claim
-                if now > claim.beaten_at + (claim.kind.heartbeat or math.inf):
+                silence, heartbeat = now - attempt.claim.beaten_at, attempt.claim.kind.heartbeat
+                if heartbeat and silence > heartbeat and not attempt.committed:
                     self.runners.stop(attempt, HEARTBEAT_LOST)
         return due
 
@@ -137,13 +137,13 @@ class Loop:
         if len(self.exchanges) >= self._options.own_connections:
             return
         self._leftovers &= self.runners.tasks
-        wanted, ready = planner.demand(now, len(self._leftovers) + settlements.backlog)
-        overlap = ready and wanted >= max(_OVERLAP_FROM, planner.ahead // 3)
+        demand = planner.demand(now, len(self._leftovers) + settlements.backlog)
+        overlap = demand.ready and demand.jobs >= max(_OVERLAP_FROM, demand.ahead // 3)
         if self.exchanges and not (watch or overlap):
             return
         # An exchange costs as much as fifty jobs. While most slots are busy, let a few gather.
         slots = self._options.concurrency
-        busy = planner.held > slots / 2 and wanted < (slots + planner.ahead) / 4
+        busy = planner.held > slots / 2 and demand.jobs < (slots + demand.ahead) / 4
         if busy and now < self._gather_until and not watch:
             return
 
@@ -161,8 +161,8 @@ class Loop:
             ]
         settling = bool(settlements) and now >= self._resettle_at
         if settling and settlements.frees_slots:
-            planner.poll_at = 0.0
-        planner.plan(request, now, wanted, ready, settling)
+            planner.surveys.poll_by(0)
+        planner.plan(request, now, demand, settling)
         if settling or request.takes or request.running or request.survey is not None:
             parcel = settlements.pack(request)
             work = self._exchange(request, parcel, watched, alone and not request.takes)
@@ -206,7 +206,8 @@ class Loop:
         for take, taken in zip(request.takes, reply.taken, strict=True):
             kind = planner.kinds[take.kind]
             start_by = min(
-                now + _START_WITHIN,
+                # A limited job has a slot kept for it here, and going back would waste its rate.
+                math.inf if kind.policy else now + _START_WITHIN,
                 sent + take.lease - kind.timeout,
                 planner.horizon - kind.timeout - DRAIN_MARGIN + _START_WITHIN,
             )
@@ -218,9 +219,9 @@ class Loop:
             self._resettle_at = now + 0.02
 
         if sent < self._looked_at:
-            planner.poll_at = 0.0
+            planner.surveys.poll_by(0)
         elif reply.survey is not None:
-            quiet = alone and not self.settlements and planner.exhausted(reply, now)
+            quiet = alone and not self.settlements and planner.exhausted(reply.survey, now)
             self.quiet_at = sent if quiet else None
 
     def _accept(self, kind: Kind, taken: Taken, sent: float, start_by: float) -> None:

@@ -58,13 +58,15 @@ class Run:
         self._reporter = reporter
         self._waiters: dict[asyncio.Future[None], Callable[[], object]] = {}
         self._grace_until = self._close_by = math.inf
+        self._role: str | None = None
+        self._refusal: Exception | None = None
         self.task = asyncio.create_task(self._live())
         self.task.add_done_callback(self._finished)
 
     @property
     def refusal(self) -> Exception | None:
         """A fault that trying again will not mend. Nothing is claimed while it stands."""
-        fault = self.passes.fault
+        fault = self._refusal or self.passes.fault
         return fault if isinstance(fault, SchemaError | ConfigurationError) else None
 
     @property
@@ -108,6 +110,8 @@ class Run:
         helpers: list[asyncio.Task[None]] = []
         async with AsyncExitStack() as resources:
             try:
+                async with asyncio.timeout(2 * self._options.database_timeout):
+                    self._role = await self._transactions.handler_role()
                 await self._greet()
                 if self._service.resources is not None:
                     opened = await resources.enter_async_context(self._service.resources())
@@ -154,10 +158,13 @@ class Run:
         await asyncio.gather(*self._reporter.callbacks)
 
     async def _greet(self) -> None:
-        async with asyncio.timeout(2 * self._options.database_timeout):
-            role = await self._transactions.handler_role()
-        assumed = role is not None and self._service.unit_of_work is None
-        stored = await greet(self.database, self._declarations, role, assumed=assumed)
+        assumed = self._role is not None and self._service.unit_of_work is None
+        try:
+            stored = await greet(self.database, self._declarations, self._role, assumed=assumed)
+        except (SchemaError, ConfigurationError) as error:
+            self._refusal = error  # it stands through any outage, until a greeting succeeds
+            raise
+        self._refusal = None
         self._transactions.database.direct = self.database.direct
         kinds = self.loop.planner.kinds
         for entry in stored:

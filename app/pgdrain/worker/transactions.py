@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from time import monotonic
 from typing import Any
 
 import asyncpg
@@ -34,9 +35,10 @@ class Transactions:
         self.resources: object = None
         self._unit_of_work = service.unit_of_work
         self._role = options.handler_role
+        self._connections = options.max_connections - options.own_connections
         self.database = Database(
             url,
-            size=options.max_connections - options.own_connections,
+            size=self._connections,
             timeout=options.database_timeout,
         )
 
@@ -52,23 +54,29 @@ class Transactions:
             raise ClaimLostError("The attempt has ended. Await all of a job's work in its handler.")
         # The server's own limits free the locks of a worker that is frozen or cut off.
         limit = str(int(max(attempt.remaining, 0) * 1000) + 1000)
+        workspace = attempt.workspace
         scope = {
-            "app.workspace_ids": "{}"
-            if attempt.workspace is None
-            else f'{{"{attempt.workspace}"}}',
+            "app.workspace_ids": "{}" if workspace is None else f'{{"{workspace}"}}',
             "statement_timeout": limit,
             "idle_in_transaction_session_timeout": limit,
             **self._role_setting(),
         }
         notify, enqueued = on_enqueue.get(), list[None]()
         on_enqueue.set(lambda: enqueued.append(None))
+        # A wait behind the attempt's own transaction is the handler's doing.
+        asked_at = None if attempt.transactions else monotonic()
+        attempt.transactions += 1
         try:
             async with self._begin(scope) as (given, connection):
+                self._note_wait(attempt, asked_at)
+                asked_at = None
                 yield given
                 if complete:
                     await self._complete(attempt, connection)
             attempt.committed |= complete
         finally:
+            self._note_wait(attempt, asked_at)
+            attempt.transactions -= 1
             on_enqueue.set(notify)
             attempt.completing = attempt.committed
         if enqueued and notify:
@@ -91,6 +99,11 @@ class Transactions:
             "The job was cancelled, timed out or is already settled, so this transaction was "
             "rolled back."
         )
+
+    def _note_wait(self, attempt: Attempt, since: float | None) -> None:
+        if since is not None:
+            attempt.waited += (seconds := monotonic() - since)
+            attempt.claim.kind.waited(seconds, self._connections)
 
     def _role_setting(self) -> dict[str, str]:
         return {} if self._role is None else {"role": self._role}

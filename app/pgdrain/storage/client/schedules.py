@@ -48,9 +48,16 @@ class Schedules(Connected):
         rows = await self._database.fetch(query("run_schedule"), kind, key, declared)
         return int(rows[0][0]) if rows else None
 
-    async def remove_schedule(self, job: Kind, key: str = "default") -> bool:
-        """Remove a run-time schedule, and say whether there was one."""
-        statement = "select pgdrain.remove_schedule($1, $2)"
+    async def remove_schedule(
+        self, job: Kind, key: str = "default", *, declared: bool = False
+    ) -> bool:
+        """Remove a run-time schedule, and say whether there was one.
+
+        `declared` removes one that registration stored, as for a job that has left the catalog.
+        """
+        statement = (
+            query("remove_declared") if declared else "select pgdrain.remove_schedule($1, $2)"
+        )
         return bool((await self._database.fetch(statement, name_of(job), key))[0][0])
 
 
