@@ -311,9 +311,10 @@ def test_a_bad_or_forged_payload_is_refused_and_no_error_holds_its_value(attempt
     assert EMAIL not in "".join(traceback.format_exception(caught.value))
 
 
-@pytest.mark.parametrize("update", [{"at": ROME}, {"id": UUID(int=10).hex.upper()}])
-def test_one_value_is_stored_in_one_spelling(update):
-    assert payload_of(Checked().model_copy(update=update)) == payload_of(Checked())
+def test_one_value_is_stored_in_one_spelling():
+    with pytest.raises(PayloadError, match="UUID"):
+        payload_of(Checked().model_copy(update={"id": UUID(int=10).hex.upper()}))
+    assert payload_of(Checked().model_copy(update={"at": ROME})) == payload_of(Checked())
     assert json.loads(payload_of(Checked()))["at"] == "2027-01-01T00:00:00Z"
 
 

@@ -74,8 +74,9 @@ create table pgdrain.job (
 );
 
 -- A lane is the jobs that share the first five columns. Lanes take turns.
-create index job_turn on pgdrain.job (kind, due, gate, priority desc, workspace, run_at, id);
-create index job_time on pgdrain.job (kind, due, run_at);
+create index job_turn on pgdrain.job (kind, due, gate, priority desc, workspace, run_at, id)
+    with (deduplicate_items = off);
+create index job_time on pgdrain.job (kind, due, run_at) with (deduplicate_items = off);
 create index job_variant on pgdrain.job (kind, priority, workspace, variant, run_at, id)
     where variant is not null and due and gate = 0;
 create index job_twin on pgdrain.job (twin) where twin is not null;
@@ -134,7 +135,8 @@ create table pgdrain.history (
     code pgdrain.failure_code           -- of a cancelled job's last failure
 ) with (autovacuum_vacuum_scale_factor = 0.05);
 
-create index history_time on pgdrain.history (kind, finished_at, id, workspace);
+create index history_time on pgdrain.history (kind, finished_at, id, workspace)
+    with (deduplicate_items = off);
 
 create table pgdrain.dead_letter (
     id bigint primary key,

@@ -112,17 +112,19 @@ begin
     if settings.singleton then
         absorbed := pgdrain.merge(kind_id, admitted);
     end if;
-    if blocked is null and cardinality(admitted) < cardinality(picked.ids) then
-        blocked := jsonb_agg(request -> 'lanes' -> lane::integer) from (
-            select distinct lane from unnest(picked.lane_numbers, picked.ids) as entry (lane, id)
-            where id <> all (admitted)
-        ) as lanes;
-    end if;
-    if blocked is not null then
-        -- Clear the way in the lanes that met a full key, well beyond their quota.
-        parked := pgdrain.park(kind_id, (
-            select ids from pgdrain.pick(
-                kind_id, 0, level, blocked, sweep / jsonb_array_length(blocked))
+    if blocked is not null or cardinality(admitted) < cardinality(picked.ids) then
+        -- Park what was turned away and, in a lane that gave nothing, much of what lies behind it.
+        blocked := coalesce(blocked, (
+            select jsonb_agg(request -> 'lanes' -> lane::integer) from (
+                select lane from unnest(picked.lane_numbers, picked.ids) as entry (lane, id)
+                group by lane having not bool_or(id = any (admitted))
+            ) as lanes
+        ));
+        parked := pgdrain.park(kind_id, array(
+            select unnest(picked.ids) except select unnest(admitted)
+            union
+            select unnest(ids)
+            from pgdrain.pick(kind_id, 0, level, blocked, sweep / jsonb_array_length(blocked))
         ));
     end if;
 

@@ -1,5 +1,6 @@
 """Jobs: frozen pydantic models that hold identifiers only."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError
@@ -87,30 +88,29 @@ class SystemJob(Job):
 
 def payload_of(job: Job) -> str:
     """A job's JSON, checked again because `model_copy` and `model_construct` check nothing."""
-    cls = type(job)
+    return payloads_of([job])[0].decode()
+
+
+def payloads_of(jobs: Sequence[Job]) -> list[bytes]:
+    """The same for several jobs of one class."""
+    job, cls = jobs[0], type(jobs[0])
     if not isinstance(job, Job) or not hasattr(cls, "spec"):
         given = f"the class {job.__name__}" if isinstance(job, type) else f"a {cls.__name__}"
         raise PayloadError(
             f"Expected a job, and got {given}. Pass an instance of a WorkspaceJob or SystemJob "
             "class that has a spec."
         )
+    check, write = cls.__pydantic_validator__.validate_python, cls.__pydantic_serializer__.to_json
     try:
-        payload = cls.__pydantic_serializer__.to_json(job, warnings=False)
-        checked = cls.__pydantic_validator__.validate_json(payload)
+        payloads = [write(check(job.__dict__), warnings=False) for job in jobs]
     except ValidationError as error:
         problem = _explain(cls, error)
     except ValueError:
         problem = f"{cls.__name__} holds a value that its fields do not allow."
     else:
-        if len(payload) > LARGEST_PAYLOAD:
-            problem = f"{cls.__name__} is over 64 KiB. Store the list and pass its id."
-        elif job.__dict__ == checked.__dict__:
-            return payload.decode()
-        elif job.__dict__.keys() <= checked.__dict__.keys():
-            # Keys and workspaces are compared as text, so a value is stored in one spelling.
-            return cls.__pydantic_serializer__.to_json(checked).decode()
-        else:
-            problem = f"{cls.__name__} has a key that it does not declare."
+        if max(map(len, payloads)) <= LARGEST_PAYLOAD:
+            return payloads
+        problem = f"{cls.__name__} is over 64 KiB. Store the list and pass its id."
     raise PayloadError(problem)
 
 

@@ -13,15 +13,16 @@ from itertools import islice
 
 from pydantic_core import from_json
 
-from pgdrain.declare.job import Job, payload_of
+from pgdrain.declare.job import Job, payloads_of
 from pgdrain.errors import LONGEST_DELAY, EnqueueError
 from pgdrain.storage import drivers
 
 MOST_JOBS = 1_000_000
 
+# Lines of text, because some drivers take longer to quote an array than the insert takes.
 ADD = (
-    "select pgdrain.add(cast($1 as text[]), cast($2 as text[]), cast($3 as interval), "
-    "cast($4 as timestamptz), cast($5 as integer), cast($6 as text))"
+    "select pgdrain.add(string_to_array($1, chr(10)), string_to_array($2, chr(10)), "
+    "cast($3 as interval), cast($4 as timestamptz), cast($5 as integer), cast($6 as text))"
 )
 
 on_enqueue: ContextVar[Callable[[], None] | None] = ContextVar("pgdrain_on_enqueue", default=None)
@@ -92,12 +93,12 @@ class Batch:
         if len(self._jobs) > MOST_JOBS:
             raise EnqueueError(f"One call takes at most {MOST_JOBS:,} jobs. Enqueue them in parts.")
 
-        self._groups: defaultdict[type[Job], list[str]] = defaultdict(list)
+        self._groups: defaultdict[type[Job], list[Job]] = defaultdict(list)
         for job in self._jobs:
-            self._groups[type(job)].append(payload_of(job))
-        names = [job_class.spec.name for job_class in self._groups]
-        payloads = [f"[{','.join(group)}]" for group in self._groups.values()]
-        self.arguments = (names, payloads, *options, _traceparent())
+            self._groups[type(job)].append(job)
+        arrays = [b"[%b]" % b",".join(payloads_of(group)) for group in self._groups.values()]
+        names = "\n".join([job_class.spec.name for job_class in self._groups])
+        self.arguments = (names, b"\n".join(arrays).decode(), *options, _traceparent())
 
     def ids(self, result: str) -> list[int]:
         """Read the result of `ADD`, into the order in which the jobs were given."""

@@ -43,7 +43,9 @@ class Loop:
     ) -> None:
         self.planner = Planner(options)
         self.settlements = Settlements(reporter)
-        self.runners = Runners(options.concurrency, tasks, self.settlements, self.poke, self._stir)
+        self.runners = Runners(
+            options.concurrency, tasks, self.settlements, self._job_ended, self._stir
+        )
         self.exchanges: set[asyncio.Task[None]] = set()
         self.quiet_at: float | None = None
         """When the survey was sent that showed nothing running and nothing able to start."""
@@ -60,7 +62,7 @@ class Loop:
         self._poked = self._ended = False
         self._looked_at = self._watched_at = self._retry_at = self._resettle_at = 0.0
         self._gather_until = 0.0
-        self._failures = self._finished = 0
+        self._failures = self._finished = self._step_from = 0
 
     def poke(self) -> None:
         if not self._poked and not self._ended:
@@ -78,6 +80,10 @@ class Loop:
         self._ended = True
         self._schedule(None)
 
+    def _job_ended(self) -> None:
+        if self.runners.finished >= self._step_from:
+            self.poke()
+
     def _stir(self) -> None:
         self.planner.active_at = monotonic()
         self.look()
@@ -88,7 +94,7 @@ class Loop:
         self._timer = timer
 
     def _step(self) -> None:
-        self._poked = False
+        self._poked, self._step_from = False, 0
         now, planner, runners = monotonic(), self.planner, self.runners
         wake_at = now + self._options.poll_interval
         try:
@@ -139,12 +145,13 @@ class Loop:
         self._leftovers &= self.runners.tasks
         demand = planner.demand(now, len(self._leftovers) + settlements.backlog)
         overlap = demand.ready and demand.jobs >= max(_OVERLAP_FROM, demand.ahead // 3)
-        if self.exchanges and not (watch or overlap):
-            return
         # An exchange costs as much as fifty jobs. While most slots are busy, let a few gather.
         slots = self._options.concurrency
-        busy = planner.held > slots / 2 and demand.jobs < (slots + demand.ahead) / 4
-        if busy and now < self._gather_until and not watch:
+        missing = (slots + demand.ahead) // 4 - demand.jobs
+        if missing > 0 and planner.held > slots / 2 and now < self._gather_until and not watch:
+            self._step_from = self.runners.finished + missing
+            return
+        if self.exchanges and not (watch or overlap):
             return
 
         alone = not self.exchanges and not planner.held
@@ -167,7 +174,7 @@ class Loop:
             parcel = settlements.pack(request)
             work = self._exchange(request, parcel, watched, alone and not request.takes)
             self.exchanges.add(self._event_loop.create_task(work))
-            self._gather_until = now + (_GATHER if request.takes else 0)
+            self._gather_until = now + (_GATHER if request.takes or request.survey is None else 0)
             if request.survey is not None:
                 self.poke()
 

@@ -45,7 +45,7 @@ SCHEDULES = f"""
         now() + interval '1 day', true {COPIES}"""
 MAKE_DUE = """
     update pgdrain.schedule set next_at = now() - interval '1 day'
-    where key = any (array(select generate_series(1, $1)::text))"""
+    where key::integer <= $1"""
 EXPIRED_CLAIMS = f"""
     with claimed as (
         insert into pgdrain.claim (kind, claimed_at, expires_at, job_ids)
