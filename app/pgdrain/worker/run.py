@@ -107,7 +107,7 @@ class Run:
         return self._saved or not self.opened
 
     async def _live(self) -> None:
-        helpers: list[asyncio.Task[None]] = []
+        chores: list[asyncio.Task[None]] = []
         async with AsyncExitStack() as resources:
             try:
                 async with asyncio.timeout(2 * self._options.database_timeout):
@@ -117,17 +117,17 @@ class Run:
                     opened = await resources.enter_async_context(self._service.resources())
                     self._transactions.resources = opened
                 self.opened = True
-                helpers = [
+                chores = [
                     asyncio.create_task(self.passes.run()),
                     asyncio.create_task(self._record()),
                 ]
                 self._aim()
                 await self.until(lambda: self.closing, math.inf)
-                helpers[0].cancel()
+                chores[0].cancel()
                 await self._wind_down()
             finally:
                 self.loop.end()
-                tasks = [*helpers, *self.loop.exchanges, *self._reporter.callbacks]
+                tasks = [*chores, *self.loop.exchanges, *self._reporter.callbacks]
                 for task in tasks:
                     task.cancel()
                 for attempt in self.loop.runners.running:

@@ -8,7 +8,7 @@ import typer
 
 from pgdrain import wording
 from pgdrain.cli.common import DatabaseUrl, duration
-from pgdrain.cli.operate_common import (
+from pgdrain.cli.operate.common import (
     After,
     Limit,
     Name,

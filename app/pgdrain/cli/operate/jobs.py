@@ -7,7 +7,7 @@ import typer
 
 from pgdrain import wording
 from pgdrain.cli.common import DatabaseUrl
-from pgdrain.cli.operate_common import (
+from pgdrain.cli.operate.common import (
     After,
     Cell,
     Limit,

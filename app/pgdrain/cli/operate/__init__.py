@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from pgdrain.cli import operate_dead, operate_jobs, operate_schedules, operate_stats
 from pgdrain.cli.common import DatabaseUrl, duration, load_service
-from pgdrain.cli.operate_common import Workspace, Yes, answer, call, confirm, progress_bar
+from pgdrain.cli.operate import dead, jobs, schedules, stats
+from pgdrain.cli.operate.common import Workspace, Yes, answer, call, confirm, progress_bar
 from pgdrain.cli.runtime import AsJson
 from pgdrain.errors import ConfigurationError
 from pgdrain.storage.client import Client
@@ -22,9 +22,9 @@ OptionalName = Annotated[str | None, typer.Argument(metavar="NAME", help="A kind
 
 
 def register(app: typer.Typer) -> None:
-    for command in (operate_stats.stats, pause, resume, enqueue, purge):
+    for command in (stats.stats, pause, resume, enqueue, purge):
         app.command(rich_help_panel="Operate")(command)
-    groups = {"jobs": operate_jobs, "dead": operate_dead, "schedules": operate_schedules}
+    groups = {"jobs": jobs, "dead": dead, "schedules": schedules}
     for name, module in groups.items():
         app.add_typer(module.app, name=name, rich_help_panel="Operate")
 

@@ -7,7 +7,7 @@ import typer
 
 from pgdrain import wording
 from pgdrain.cli.common import DatabaseUrl, duration
-from pgdrain.cli.operate_common import Cell, call, note, print_json, print_table
+from pgdrain.cli.operate.common import Cell, call, note, print_json, print_table
 from pgdrain.cli.runtime import AsJson
 from pgdrain.errors import PgdrainError
 from pgdrain.storage.client import Client
