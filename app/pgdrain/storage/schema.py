@@ -1,6 +1,7 @@
 """The schema's files, as shipped in the package."""
 
 from functools import cache
+from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
 
@@ -9,7 +10,7 @@ REVISION = "0001"
 
 def shipped(name: str) -> Path:
     """The `sql` or `alembic` folder."""
-    return Path(str(files("pgdrain_schema") / name))
+    return Path(import_module("pgdrain_schema").__path__[0], name)
 
 
 def revision_sql(revision: str) -> str:
