@@ -13,7 +13,7 @@ from pgdrain.worker.turns import shares
 DRAIN_MARGIN = 1.0
 """A drain takes a kind of job while its timeout, and this much more, fits."""
 
-_AHEAD = 0.03  # claim ahead what will start within this many seconds at the measured pace
+_AHEAD = 0.05  # claim ahead what will start within this many seconds at the measured pace
 _LARGEST_CLAIM = 1500
 _SLOW_SURVEY = 0.005
 
