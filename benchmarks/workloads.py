@@ -242,7 +242,7 @@ SCALING = [
     Workload(
         "drivers-single",
         "Each driver, one job a transaction",
-        [replace(case, variant=case.driver, jobs=1_000, batch=1, once=True) for case in ENQUEUES],
+        [replace(case, variant=case.driver, jobs=1_000, batch=1) for case in ENQUEUES],
         [],
         group="scaling",
     ),

@@ -165,4 +165,4 @@ async def overtake(case: Case) -> Result:
                 await send([payload])
                 waits.append(1000 * (await through.get() - began))
             over.set()
-    return {"rate": case.jobs / first, "first_ms": 1000 * first, "ms": sorted(waits)[2]}
+    return {"first_ms": 1000 * first, "ms": sorted(waits)[2]}
