@@ -62,6 +62,14 @@ assert (await worker.drain(budget=jobs.timedelta(seconds=50))).completed == 1
 """,
     ),
     Example(
+        ["docs/deploy.md"],
+        files={
+            "jobs.py": "from tests.support.queue import define, nothing, service_of\n"
+            "service = service_of({define(): nothing})"
+        },
+        last="assert (report.reason, worker.health.running) == ('idle', False)",
+    ),
+    Example(
         ["docs/limits.md"],
         steps={1: REGISTER},
         last="assert (job.state, purged.history) == ('cancelled', 1)",

@@ -143,7 +143,7 @@ begin
     );
 end $$;
 
--- A worker's one round trip: settle, heartbeat, claim, then survey.
+-- A worker's one statement: settle, heartbeat, claim, then survey.
 --
 -- The settings pin the plans of everything that it calls. A queue's statistics are always stale,
 -- and a SET clause, unlike a session setting, is safe behind a pooler.

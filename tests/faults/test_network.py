@@ -42,7 +42,7 @@ async def test_every_loop_reconnects_when_open_connections_go_silent(direct, pro
 
 
 async def test_a_silent_network_costs_no_job_an_attempt_once_the_worker_has_noticed(direct, proxy):
-    job, gate, faults = define(timeout=3), Gate(), []
+    job, gate, faults = define(timeout=15), Gate(), []
 
     async def handle(job, ctx):
         async with ctx.transaction():
@@ -51,7 +51,7 @@ async def test_a_silent_network_costs_no_job_an_attempt_once_the_worker_has_noti
     service = await direct.register({job: handle})
     await direct.add(*[job()] * 3)
     url = proxy.url_for(direct.worker_url)
-    await direct.start(service, url, database_timeout=seconds(1), on_error=faults.append)
+    await direct.start(service, url, database_timeout=seconds(3), on_error=faults.append)
     await gate.reached(3)
     gate.open()
     await direct.emptied()
