@@ -14,7 +14,7 @@ from pgdrain.logs import logger
 from pgdrain.reports import log_report
 from pgdrain.settings import Settings
 from pgdrain.storage.client import Client
-from pgdrain.worker.planner import DRAIN_MARGIN
+from pgdrain.worker.drain import too_long_for
 from pgdrain.worker.reporting import OnError, Reporter
 from pgdrain.worker.worker import Worker
 
@@ -84,8 +84,8 @@ class Runtime:
 
     def fits(self, budget: timedelta) -> bool:
         """Whether any kind of job can run within `budget`."""
-        room = budget - timedelta(seconds=DRAIN_MARGIN)
-        return any(job.spec.timeout < room for job in self.service.catalog)
+        catalog = self.service.catalog
+        return len(too_long_for(budget, catalog)) < len(catalog)
 
     def report_fault(self, error: Exception) -> None:
         Reporter(None, bool(self.settings.tracebacks)).fault(error)

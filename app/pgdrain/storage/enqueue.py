@@ -38,8 +38,7 @@ async def enqueue(
     priority: int = 0,
 ) -> int:
     """Enqueue a job and return its id. A commit makes it visible, and a rollback removes it."""
-    batch = Batch([job], delay, run_at, priority)
-    return batch.ids(await drivers.run(connection, ADD, batch.arguments))[0]
+    return (await enqueue_many(connection, [job], delay=delay, run_at=run_at, priority=priority))[0]
 
 
 async def enqueue_many(
@@ -86,7 +85,7 @@ class Batch:
     def __init__(
         self, jobs: Iterable[Job], delay: timedelta | None, run_at: datetime | None, priority: int
     ) -> None:
-        options = _checked(delay, run_at, priority)
+        options = checked_options(delay, run_at, priority)
         if isinstance(jobs, Job):
             raise EnqueueError("enqueue_many takes a list of jobs. Use enqueue for one.")
         self._jobs = list(islice(jobs, MOST_JOBS + 1))
@@ -114,7 +113,7 @@ class Batch:
         return [next(of[type(job)]) for job in self._jobs]
 
 
-def _checked(
+def checked_options(
     delay: timedelta | None, run_at: datetime | None, priority: int
 ) -> tuple[timedelta | None, datetime | None, int]:
     if delay is not None and run_at is not None:

@@ -5,11 +5,19 @@ from datetime import timedelta
 from time import monotonic
 from typing import Literal
 
+from pgdrain.declare.catalog import Catalog
+from pgdrain.worker.planner import DRAIN_MARGIN
 from pgdrain.worker.run import Run, Shift
 
 Reason = Literal["idle", "budget", "stopped", "handed_over"]
 
 _LINGER_POLL = 0.25
+
+
+def too_long_for(budget: timedelta, catalog: Catalog) -> tuple[str, ...]:
+    """The kinds of job that a drain with this budget could never start."""
+    room = budget - timedelta(seconds=DRAIN_MARGIN)
+    return tuple(sorted(job.spec.name for job in catalog if job.spec.timeout >= room))
 
 
 @dataclass(frozen=True, kw_only=True)

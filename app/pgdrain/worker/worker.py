@@ -11,7 +11,7 @@ from pgdrain.declare.service import Service
 from pgdrain.errors import ConfigurationError
 from pgdrain.storage.registration import Declarations, declarations_of
 from pgdrain.storage.url import parse_url
-from pgdrain.worker.drain import Drain, DrainReport
+from pgdrain.worker.drain import Drain, DrainReport, too_long_for
 from pgdrain.worker.options import Options, seconds
 from pgdrain.worker.planner import DRAIN_MARGIN
 from pgdrain.worker.reporting import OnError, Reporter
@@ -140,20 +140,18 @@ class Worker:
         return declarations_of(self.service)
 
     def _plan(self, budget: timedelta, idle_wait: timedelta, *, is_pump: bool) -> Drain:
-        allowed = seconds("budget", budget)
-        needs = {
-            job.spec.name: job.spec.timeout.total_seconds() + DRAIN_MARGIN
-            for job in self.service.catalog
-        }
-        if allowed <= min(needs.values()):
+        allowed, catalog = seconds("budget", budget), self.service.catalog
+        never_fit = too_long_for(budget, catalog)
+        if len(never_fit) == len(catalog):
+            least = min(job.spec.timeout for job in catalog).total_seconds() + DRAIN_MARGIN
             raise ConfigurationError(
-                f"No job fits a budget of {allowed:g} s. It must be over "
-                f"{min(needs.values()):g} s: the shortest timeout, and a second."
+                f"No job fits a budget of {allowed:g} s. It must be over {least:g} s: the "
+                "shortest timeout, and a second."
             )
         return Drain(
             monotonic() + allowed,
             idle_wait=seconds("idle_wait", idle_wait, zero=True),
-            never_fit=tuple(sorted(name for name, need in needs.items() if need >= allowed)),
+            never_fit=never_fit,
             is_pump=is_pump,
         )
 

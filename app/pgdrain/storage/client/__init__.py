@@ -16,7 +16,7 @@ from pgdrain.storage.client.inputs import JobId, Workspace, id_of, workspace_of
 from pgdrain.storage.client.jobs import Jobs
 from pgdrain.storage.client.overview import Overview
 from pgdrain.storage.client.schedules import Schedules
-from pgdrain.storage.enqueue import ADD, Batch, unregistered
+from pgdrain.storage.enqueue import ADD, Batch, checked_options, unregistered
 from pgdrain.storage.figures import Count
 from pgdrain.storage.records import Purged
 from pgdrain.storage.schema import query
@@ -61,7 +61,7 @@ class Client(Jobs, Schedules, Overview):
         priority: int = 0,
     ) -> int:
         """Enqueue without the job's class. Only a worker checks the payload in full."""
-        _, _, *options, _ = Batch([], delay, run_at, priority).arguments
+        options = checked_options(delay, run_at, priority)
         await self._kind_id(name)  # refuses a misspelt name, with a suggestion
         statement = "select pgdrain.enqueue($1, $2::text::jsonb, $3, $4, $5)"
         try:
